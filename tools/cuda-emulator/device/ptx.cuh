@@ -149,9 +149,10 @@ DEVICE void nap(u32) { emu::poll(); }
 
 DEVICE void copy_async(void* to, const void* from, bool valid = true) { emu::cp_async(shared_address(to), from, 16, valid ? 16 : 0); }
 
-DEVICE u64 evict_first() { return 0; }
-
-DEVICE void copy_async_hinted(void* to, const void* from, u64) { copy_async(to, from); }
+template <int OFFSET>
+DEVICE void copy_async_once(void* to, const void* from, int end) {
+  if (OFFSET < end) copy_async(static_cast<char*>(to) + OFFSET, static_cast<const char*>(from) + OFFSET);
+}
 
 DEVICE void commit_copies() { emu::cp_async_commit(); }
 
@@ -172,9 +173,9 @@ DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
   mbarrier_arrive(barrier);
 }
 
-DEVICE void prefetch_bulk(const void* from, u32 bytes, u64) { emu::check_global(from, bytes, 16); }
+DEVICE void prefetch_bulk(const void* from, u32 bytes) { emu::check_global(from, bytes, 16); }
 
-DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier, u64) {
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
   emu::bulk_copy(shared_address(to), from, bytes, shared_address(barrier));
 }
 #endif

@@ -43,7 +43,7 @@ KERNEL(copies_through_both_phases) {
   u64* barrier = barrier_for(1);
   for (u32 round = 0; round < 4; round++) {
     if (threadIdx.x == 0) mbarrier_arrive_expecting(barrier, 256);
-    if (threadIdx.x < 2) copy_bulk(shared_words() + 32 * threadIdx.x, w.in + 64 * round + 32 * threadIdx.x, 128, barrier, 0);
+    if (threadIdx.x < 2) copy_bulk(shared_words() + 32 * threadIdx.x, w.in + 64 * round + 32 * threadIdx.x, 128, barrier);
     while (!mbarrier_try(barrier, round % 2)) {}
     w.expect(shared_words()[threadIdx.x] == 64 * round + threadIdx.x);
     __syncthreads();
@@ -89,15 +89,15 @@ KERNEL(reads_past_an_allocation) { w.expect(w.in[1024]); }
 KERNEL(writes_past_shared_memory) { shared_words()[256] = 0; }
 KERNEL(loads_a_misaligned_vector) { *reinterpret_cast<uint4*>(shared_words()) = *reinterpret_cast<uint4*>(w.in + 1); }
 KERNEL(loads_a_misaligned_matrix) { load_matrices(dynamic_shared() + 8); }
-KERNEL(copies_past_shared_memory) { copy_bulk(dynamic_shared() + 1008, w.in, 32, barrier_for(1), 0); }
+KERNEL(copies_past_shared_memory) { copy_bulk(dynamic_shared() + 1008, w.in, 32, barrier_for(1)); }
 KERNEL(exits_during_a_copy) {
   u64* barrier = barrier_for(1);
-  copy_bulk(dynamic_shared(), w.in, 32, barrier, 0);
+  copy_bulk(dynamic_shared(), w.in, 32, barrier);
 }
 
 KERNEL(expects_too_many_bytes) {
   u64* barrier = barrier_for(1);
-  if (threadIdx.x == 0) mbarrier_arrive_expecting(barrier, 48), copy_bulk(dynamic_shared(), w.in, 32, barrier, 0);
+  if (threadIdx.x == 0) mbarrier_arrive_expecting(barrier, 48), copy_bulk(dynamic_shared(), w.in, 32, barrier);
   while (!mbarrier_try(barrier, 0)) {}
 }
 

@@ -1,5 +1,6 @@
 // The megakernel: each block is a worker that runs tasks of a verified plan, for several tokens.
 #include "megakernel/handover.cuh"
+#include "megakernel/linear.cuh"
 #include "megakernel/loader.cuh"
 #include "megakernel/recurrent.cuh"
 #include "megakernel/scout.cuh"

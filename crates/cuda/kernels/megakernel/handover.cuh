@@ -1,7 +1,7 @@
 // The main device's half of a split: pack an FFN's input for the helper, and join its sum. A task's `begin` is
 // the job's number.
 #pragma once
-#include "megakernel/linear.cuh"
+#include "megakernel/linear/epilogue.cuh"
 #include "megakernel/tokens.cuh"
 
 // It reads what a linear task would, and has all the rows.
@@ -9,7 +9,7 @@ DEVICE bool run_pack(const Context& c) {
   const Linear& op = c.task.linear;
   const Mailbox& mailbox = c.params.mailbox;
   if (!await(c)) return false;
-  float scales = input_scales(c);
+  float scales = input_scales(c, warp_id());
   for (u32 row = warp_id(); row < c.params.row_count; row += WARPS) {
     float scale = ROWS == 1 ? scales : __shfl_sync(FULL_WARP, scales, row / WARPS);
 #pragma unroll 8

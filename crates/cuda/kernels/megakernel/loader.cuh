@@ -8,11 +8,20 @@ constexpr u32 POLL_NAP = 100;
 // The pages by which a loader counts as well ahead.
 constexpr u32 LEAD = PAGES < 5 ? PAGES : 5;
 
+// Whether the loader must count its pages under way. In the smallest ring the consumers hold the only other one.
+constexpr bool PACED = BULK_COPIES || PAGES > MOST_IN_FLIGHT + 1;
+
+// A copier's pieces of a run. The copiers keep up with memory only if each piece is little more than one instruction.
+template <int MOST_BYTES, int AT = 0>
+DEVICE void copy_share(char* to, const char* from, int bytes) {
+  copy_async_once<AT>(to, from, bytes);
+  if constexpr (AT + 16 * COPIERS < MOST_BYTES) copy_share<MOST_BYTES, AT + 16 * COPIERS>(to, from, bytes);
+}
+
 // One lane issues bulk copies, and alone keeps the ring's state. Without them, the lanes of two warps share each
 // copy, and the second warp takes its tasks from the queue that the first fills.
 struct Loader {
   const Params& params;
-  u64 policy = evict_first();
   Cursor next, oldest;
   u32 lane = lane_id(), own = 16 * (thread_id() % COPIERS), in_flight = 0, progress = 0;
 
@@ -38,21 +47,23 @@ struct Loader {
   }
 
   // Hand-overs between blocks queue behind the pages under way, and so do other blocks' pages. A loader that is
-  // well ahead of its consumers therefore keeps one fewer under way, and so does a small dense model with one row,
-  // which is bound by hand-overs. A small model's large batch gains nothing by it.
-  DEVICE bool is_urgent() const {
+  // well ahead of its consumers therefore keeps one fewer under way, and so does one row of a small dense model or of
+  // 4-bit weights, which is bound by hand-overs. A small model's large batch gains nothing by it.
+  DEVICE bool is_urgent(bool four_bits) const {
+    if (BULK_COPIES && HAS_BLOBS && ROWS == 1) return !four_bits;
     if (!BULK_COPIES || HAS_BLOBS || (ROWS > 8 && params.small)) return true;
     bool wraps = next.slot < LEAD;
     return (ROWS > 1 || !params.small) && mbarrier_test(&shared().empty[next.slot + (wraps ? PAGES : 0) - LEAD], next.parity ^ wraps);
   }
 
   // Waits until the next page may be filled.
-  DEVICE bool open() {
+  DEVICE bool open(bool four_bits) {
     if (BULK_COPIES && !mbarrier_test(&shared().empty[next.slot], next.parity ^ 1)) store_in_block(&shared().progress, progress + 1);
     if (!wait<!BULK_COPIES>(&shared().empty[next.slot], next.parity ^ 1)) return false;
     if (BULK_COPIES) store_in_block(&shared().progress, progress += 2);
+    if (!PACED) return true;
     if (in_flight == MOST_IN_FLIGHT && !land_oldest()) return false;
-    if (in_flight == MOST_IN_FLIGHT - 1 && !is_urgent()) land_oldest();
+    if (in_flight == MOST_IN_FLIGHT - 1 && !is_urgent(four_bits)) land_oldest();
     return true;
   }
 
@@ -66,13 +77,9 @@ struct Loader {
   DEVICE void copy(u32 offset, const char* from, u32 bytes) const {
     char* to = shared().pages[next.slot] + offset;
 #if BULK_COPIES
-    copy_bulk(to, from, bytes, &shared().full[next.slot], policy);
+    copy_bulk(to, from, bytes, &shared().full[next.slot]);
 #else
-    // They keep up with memory only if a copy is little more than its one instruction.
-    to += own, from += own;
-#pragma unroll
-    for (u32 at = 0; at < MOST_BYTES; at += 16 * COPIERS)
-      if (int(at) < int(bytes - own)) copy_async_hinted(to + at, from + at, policy);
+    copy_share<MOST_BYTES>(to + own, from + own, bytes - own);
 #endif
   }
 
@@ -86,7 +93,7 @@ struct Loader {
     if (thread_id() == CONSUMERS) mbarrier_arrive(full);
 #endif
     next.advance(PAGES);
-    in_flight++;
+    if (PACED) in_flight++;
   }
 
   DEVICE void run() {

@@ -9,8 +9,8 @@ static_assert(CONSUMERS == PICKERS, "the consumers pick tokens, and meet at the 
 
 constexpr bool HAS_DENSE = FORMATS % 2, HAS_BLOBS = FORMATS > 1;
 
-// Groups of 8 weight rows whose sums a warp holds at once.
-constexpr u32 TILE_GROUPS = ROWS <= 16 ? 8 : ROWS == 32 ? 6 : 4;
+// In groups of 8 weight rows: a warp holds the sums of a band at once, and the warps add up theirs after each tile.
+constexpr u32 BAND_GROUPS = ROWS == 1 ? 4 : ROWS <= 16 ? 8 : ROWS == 32 ? 6 : 4, TILE_GROUPS = ROWS == 1 ? 24 : BAND_GROUPS;
 
 // A page holds two cache tiles, or the same columns of 1, 2 or 4 groups. With more rows, the slice of the
 // input that fits in registers is shorter, so pages are taller. Padding keeps dense rows off each other's banks.
@@ -43,7 +43,7 @@ constexpr u32 ROW_THREADS = ROWS == 1 ? 32 : CONSUMERS;
 
 // What one task needs for itself.
 union __align__(16) Workspace {
-  float2 sums[WARPS][ROWS < 8 ? ROWS : 8][34];
+  float2 sums[WARPS][ROWS == 1 ? 1 : 8][ROWS == 1 ? 4 * TILE_GROUPS : 34];
   AttentionSpace attention;
   float2 parked_scores[8 * ROW_THREADS];
   PickSpace pick;
@@ -61,6 +61,7 @@ struct Books {
   Place places[ROWS];
   u32 progress;  // twice the pages that the loader has started, plus 1 while it waits for room
   u32 released;  // whether the last wait ended in its event, not in a halt
+  float input_scale;
 };
 
 constexpr u32 FITTING_PAGES = (SHARED_BYTES - sizeof(Books)) / PAGE_BYTES;
@@ -105,6 +106,11 @@ struct Pages {
   DEVICE void pass(u32 count) {
 #pragma unroll 1
     for (; count; count--) take(), release(lane_id(), 1);
+  }
+
+  DEVICE static void release_slot(u32 lane, u32 slot) {
+    __syncwarp();
+    if (ALL_ARRIVE || lane == 0) mbarrier_arrive(&shared().empty[slot]);
   }
 
   // Releases the last `count` pages taken.

@@ -11,12 +11,11 @@ constexpr u32 NAP = ROWS > 8 ? 100 : 200;
 #if BULK_COPIES
 struct Scout {
   const Params& params;
-  u64 policy = evict_first();
   u32 page = 0, due = u32(nanoseconds());
   bool wanted = false;
 
   // Nothing says when a prefetch has landed, so the clock keeps them from flooding memory and delaying hand-overs.
-  DEVICE bool open() {
+  DEVICE bool open(bool) {
     for (;; nap(NAP)) {
       u32 progress = load_in_block(&shared().progress), now = u32(nanoseconds());
       int lead = int(2 * page + 1 - progress);  // in half pages; 1 if the loader is about to take this one, and 0 if it must wait
@@ -34,7 +33,7 @@ struct Scout {
 
   template <u32>
   DEVICE void copy(u32, const char* from, u32 bytes) const {
-    prefetch_bulk(from, bytes, policy);
+    prefetch_bulk(from, bytes);
   }
 
   DEVICE void close(u32 bytes) {

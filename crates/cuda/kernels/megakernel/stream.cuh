@@ -1,11 +1,11 @@
 // A worker's stream: its tasks, and the pages that each of them reads. It holds only what the launch never writes
 // (tasks, weights and the settled cache), so those who follow it wait for no event.
 //
-// A follower has open(), which starts a page or says to stop; wants(), whether it needs the page's copies;
+// A follower has open(four_bits), which starts a page or says to stop; wants(), whether it needs the page's copies;
 // copy<MOST_BYTES>(offset, from, bytes); and close(bytes).
 #pragma once
 #include "megakernel/attention.cuh"
-#include "megakernel/linear.cuh"
+#include "megakernel/linear/weights.cuh"
 
 // The tasks of one worker, for a whole warp.
 struct TaskFeed {
@@ -26,42 +26,59 @@ struct TaskFeed {
   }
 };
 
-static_assert(page_groups(group_pitch(Blob<Q8_0>::BYTES)) > 1 || !HAS_BLOBS, "a page of blobs starts with an even group");
+// Of a packed group in a page. Q8_0 has the largest blobs, and then Q6_K.
+constexpr u32 MOST_RUN_BYTES = group_pitch(FORMATS & 2 ? Blob<Q8_0>::BYTES : Blob<Q6_K>::BYTES);
+static_assert(page_groups(MOST_RUN_BYTES) > 1 || !HAS_BLOBS, "a page of blobs starts with an even group");
+
+// Where a tile's weights lie. A dense group is 8 runs, and a packed one is 1.
+struct Source {
+  const char *even, *odd;  // the first two groups
+  u32 hop;                 // to the group after the next
+  u32 blob, pitch, runs, run_bytes;
+
+  DEVICE Source(const Linear& op, const Groups& tile) {
+    const char *first = op.weights[0], *second = op.weights[1];
+    blob = HAS_BLOBS ? op.blob_bytes[tile.part] : 0, pitch = group_pitch(blob);
+    runs = blob ? 1 : 8, run_bytes = blob ? div_up(op.depth, BLOB_COLUMNS) * blob : div_up(op.depth, 32) * 64;
+    u32 size = runs * run_bytes;
+    u64 start = u64(tile.index_of(0)) * size;
+    even = (tile.part ? second : first) + start, odd = tile.paired ? second + start : even + size, hop = tile.paired ? size : 2 * size;
+  }
+
+  // A page: `bytes` from `at` on of each run, in `groups` groups from `top` on.
+  template <class Follower>
+  DEVICE bool stream(Follower& follower, u32 top, u32 groups, u32 at, u32 bytes) const {
+    const char* pair[2] = {even + (top / 2 * hop + at), odd + (top / 2 * hop + at)};
+    if (!follower.open(blob >= Blob<Q4_0>::BYTES && blob <= Blob<Q4_K>::BYTES)) return false;
+    if (HAS_DENSE && !blob) {
+#pragma unroll 1
+      for (u32 i = 0; i < groups && follower.wants(); i++) {
+        const char* from = ((top + i) % 2 ? pair[1] : pair[0]) + i / 2 * hop;
+#pragma unroll
+        for (u32 row = 0; row < 8; row++, from += run_bytes) follower.template copy<2 * PAGE_COLUMNS>(i * pitch + row * DENSE_PITCH, from, bytes);
+      }
+    } else if (follower.wants()) {
+#pragma unroll
+      for (u32 i = 0; i < 4; i++)
+        if (i < groups) follower.template copy<MOST_RUN_BYTES>(i * pitch, (i % 2 ? pair[1] : pair[0]) + i / 2 * hop, bytes);
+    }
+    follower.close(groups * runs * bytes);
+    return true;
+  }
+};
 
 template <class Follower>
 DEVICE bool stream_weights(const Task& task, Follower& follower) {
-  const Linear& op = task.linear;
-  const char *first = op.weights[0], *second = op.weights[1];
-  u32 depth = op.depth;
   for (Groups tile(task); tile.count; tile.advance()) {
-    u32 blob = HAS_BLOBS ? op.blob_bytes[tile.part] : 0, pitch = group_pitch(blob), tall = page_groups(pitch);
-    // A dense group is 8 runs, and a packed one is 1.
-    u32 runs = blob ? 1 : 8, run_bytes = blob ? div_up(depth, BLOB_COLUMNS) * blob : div_up(depth, 32) * 64;
-    u32 step = blob ? pitch : 2 * PAGE_COLUMNS;
-    // Two groups on lies the next of a paired tile's weight, or the next but one of a plain tile's.
-    u32 size = runs * run_bytes, hop = tile.paired ? size : 2 * size;
-    const char *even = (tile.part ? second : first) + u64(tile.index_of(0)) * size, *odd = tile.paired ? second + u64(tile.index_of(0)) * size : even + size;
+    Source source(task.linear, tile);
+    u32 tall = page_groups(source.pitch), step = source.blob ? source.pitch : 2 * PAGE_COLUMNS;
 #pragma unroll 1
-    for (u32 at = 0; at < run_bytes; at += step)
+    for (u32 band = 0; band < (ROWS == 1 ? tile.count : 1); band += BAND_GROUPS)
 #pragma unroll 1
-      for (u32 top = 0; top < tile.count; top += tall) {
-        u32 bytes = min(step, run_bytes - at), groups = min(tall, tile.count - top);
-        const char* pair[2] = {even + (top / 2 * hop + at), odd + (top / 2 * hop + at)};
-        if (!follower.open()) return false;
-        if (HAS_DENSE && !blob) {
+      for (u32 at = 0; at < source.run_bytes; at += step)
 #pragma unroll 1
-          for (u32 i = 0; i < groups && follower.wants(); i++) {
-            const char* from = ((top + i) % 2 ? pair[1] : pair[0]) + i / 2 * hop;
-#pragma unroll(BULK_COPIES ? 8 : 4)
-            for (u32 row = 0; row < 8; row++, from += run_bytes) follower.template copy<2 * PAGE_COLUMNS>(i * pitch + row * DENSE_PITCH, from, bytes);
-          }
-        } else if (follower.wants()) {
-#pragma unroll(BULK_COPIES ? 4 : 1)
-          for (u32 i = 0; i < 4; i++)
-            if (i < groups) follower.template copy<group_pitch(Blob<Q8_0>::BYTES)>(i * pitch, (i % 2 ? pair[1] : pair[0]) + i / 2 * hop, bytes);
-        }
-        follower.close(groups * runs * bytes);
-      }
+        for (u32 top = band; top < min(tile.count, band + BAND_GROUPS); top += tall)
+          if (!source.stream(follower, top, min(tall, tile.count - top), at, min(step, source.run_bytes - at))) return false;
   }
   return true;
 }
@@ -75,7 +92,7 @@ DEVICE bool stream_cache(const Context& c, Follower& follower) {
       u32 bytes = settled_in_page(row, index) * TILE_ROW_BYTES;
 #pragma unroll 1
       for (u32 pair = 0; pair < HEAD_TILES; pair++, tiles += 2 * TILE_BYTES) {
-        if (!follower.open()) return false;
+        if (!follower.open(false)) return false;
         follower.note_origin(tiles);
 #pragma unroll
         for (u32 at = 0; at < 2 * TILE_BYTES; at += TILE_BYTES)

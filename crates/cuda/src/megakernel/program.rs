@@ -24,8 +24,10 @@ const POLL: Duration = Duration::from_micros(30);
 /// From this width of the residual on, a layer's weights take far longer than its hand-overs.
 const LARGE_WIDTH: usize = 3072;
 
-/// The share of memory's peak bandwidth that the scouts ask for.
+/// The share of memory's peak bandwidth that the scouts ask for. One row of narrow weights is bound by hand-overs,
+/// which wait behind whatever memory has queued, so it asks for less.
 const SCOUT_SHARE: f64 = 0.92;
+const NARROW_SCOUT_SHARE: f64 = 0.83;
 
 const PURPOSE: &str = "the decode plan";
 
@@ -205,16 +207,18 @@ impl Program {
     }
 
     /// The scout needs fixed queues, and has been measured only on Hopper. It would read host memory twice. With one
-    /// row it only delays hand-overs, unless memory is what binds the model: a large one, with 8 bits a weight or more.
+    /// row of a small model it only delays hand-overs.
     fn scout_pace(&self) -> u32 {
         let graph = &self.plan.graph;
         let resident = (0..graph.weights().len()).all(|index| graph.home(WeightId::from_index(index)) == Home::Device);
         let wide = self.formats & !(Packing::DENSE.bit() | Packing::of(Format::Q8_0).bit()) == 0;
-        let pays = self.device.arch.sm == 90 && resident && (self.plan.target.rows > 1 || (wide && !self.is_small()));
+        let batched = self.plan.target.rows > 1;
+        let pays = self.device.arch.sm == 90 && resident && (batched || !self.is_small());
         if !pays || self.queues.is_none() {
             return 0;
         }
-        (16384e9 * self.workers as f64 / (SCOUT_SHARE * self.device.info.peak_bandwidth as f64)) as u32
+        let share = if batched || wide { SCOUT_SHARE } else { NARROW_SCOUT_SHARE };
+        (16384e9 * self.workers as f64 / (share * self.device.info.peak_bandwidth as f64)) as u32
     }
 
     fn mailbox(&self, launch: &Launch<'_>, mailbox: Option<&Mailbox>) -> layout::Mailbox {

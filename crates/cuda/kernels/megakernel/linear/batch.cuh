@@ -1,0 +1,149 @@
+// A linear task with several rows. A slice of the input meets every group of a tile before the next is loaded.
+#pragma once
+#include "megakernel/events.cuh"
+#include "megakernel/linear/epilogue.cuh"
+
+constexpr u32 PAIRS = TILE_GROUPS / 2;
+
+// Slices of the input that a warp holds or has under way: as many as its 168 registers allow.
+constexpr u32 SLICES = ROWS <= 8 || (ROWS <= 32 && !HAS_BLOBS && __CUDA_ARCH__ < 1000) ? 2 : 1;
+
+// A thread's place in the depth. Inputs and weights are zero from the depth up to a multiple of 8.
+struct Input {
+  static constexpr u32 TALL = 8;  // the rows that lie together
+  const char* scratch;
+  u32 first, pitch;  // the bytes to the thread's piece of the first unit, and to the next octet
+  int rows;          // these two count from that piece
+  u32 depth;
+
+  DEVICE explicit Input(const Context& c) {
+    const Linear& op = c.task.linear;
+    u32 column = 32 * warp_id() + 8 * (lane_id() % 4);
+    scratch = c.params.scratch, first = op.input.offset + 16 * thread_id(), pitch = 8 * op.input.pitch;
+    rows = c.params.row_count - lane_id() / 4;
+    depth = op.depth - min(column, op.depth);
+  }
+};
+
+// A warp's share of PAGE_COLUMNS of the input.
+struct Slice {
+  uint4 x[UNITS][OCTETS];
+
+  // Past 8 rows, those beyond the batch's end are read too. They hold anything, and their sums are dropped.
+  DEVICE void load(const Input& in, u32 column) {
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const uint4* from = reinterpret_cast<const uint4*>(in.scratch + (in.first + 2 * Input::TALL * column + octet * in.pitch));
+#pragma unroll
+      for (u32 unit = 0; unit < UNITS; unit++) {
+        x[unit][octet] = uint4{};
+        if (column + unit * 32 * WARPS < in.depth && (ROWS != 8 || 8 * octet < in.rows)) x[unit][octet] = from[unit * 4 * WARPS * Input::TALL];
+      }
+    }
+  }
+};
+
+using Sums = float[PAIRS][OCTETS][4];
+
+// Multiplies COUNT pairs from FIRST on, in one run of code. A lone last group is paired with itself.
+template <class F, u32 FIRST, u32 COUNT>
+DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const char*& page, u32 groups, const Reach& r) {
+  constexpr u32 PITCH = Reader<F>::PITCH, PAGE_GROUPS = page_groups(PITCH), END = 2 * (FIRST + COUNT);
+  const char* starts[2 * COUNT];
+  Reader<F> readers[2 * COUNT];
+#pragma unroll
+  for (u32 i = 0; i < 2 * COUNT; i++) {
+    u32 group = 2 * FIRST + i;
+    bool present = i + 1 < 2 * COUNT || group < groups;
+    if (group % PAGE_GROUPS == 0 && present) page = shared().pages[pages.take()];
+    starts[i] = page + (present ? group : group - 1) % PAGE_GROUPS * PITCH;
+  }
+#pragma unroll
+  for (u32 i = 0; i < 2 * COUNT; i++) readers[i].open(starts[i], r);
+#pragma unroll
+  for (u32 unit = 0; unit < UNITS; unit++)
+#pragma unroll
+    for (u32 pair = 0; pair < COUNT; pair++) {
+      uint4 a = readers[2 * pair].piece(unit, r), b = readers[2 * pair + 1].piece(unit, r);
+#pragma unroll
+      for (u32 octet = 0; octet < OCTETS; octet++) mma(sums[FIRST + pair][octet], {a.x, b.x, a.y, b.y}, slice.x[unit][octet].x, slice.x[unit][octet].y);
+#pragma unroll
+      for (u32 octet = 0; octet < OCTETS; octet++) mma(sums[FIRST + pair][octet], {a.z, b.z, a.w, b.w}, slice.x[unit][octet].z, slice.x[unit][octet].w);
+    }
+  if (END % PAGE_GROUPS == 0 || END >= groups) pages.release(r.thread % 32, div_up(min(END, groups), PAGE_GROUPS) - 2 * FIRST / PAGE_GROUPS);
+}
+
+template <class F, u32 FIRST = 0>
+DEVICE void multiply(Sums& sums, const Slice& slice, Pages& pages, const char* page, u32 groups, const Reach& r) {
+  // Two pairs are decoded together, so that one's arithmetic fills the other's waits. It gains 2%, and with many
+  // formats it would double the time to compile.
+  constexpr u32 COUNT = Reader<F>::PITCH != group_pitch(0) && ROWS <= 16 && count_bits(FORMATS) <= 3 ? 2 : 1;
+  if (COUNT > 1 && groups <= 2 * FIRST + 2) return multiply_pairs<F, FIRST, 1>(sums, slice, pages, page, groups, r);
+  multiply_pairs<F, FIRST, COUNT>(sums, slice, pages, page, groups, r);
+  if constexpr (FIRST + COUNT < PAIRS)
+    if (groups > 2 * (FIRST + COUNT)) multiply<F, FIRST + COUNT>(sums, slice, pages, page, groups, r);
+}
+
+// Adds up the warps' sums through shared memory, an octet at a time. `again` says that it is in use.
+DEVICE void finish(const Context& c, const Sums& sums, const Outputs& outputs, float scales, bool again) {
+  auto& space = shared().work.sums;
+#pragma unroll
+  for (u32 octet = 0; octet < OCTETS; octet++) {
+    if (8 * octet >= c.params.row_count) break;
+    if (octet || again) consumers_meet();
+    u32 row = 2 * (lane_id() % 4);
+#pragma unroll
+    for (u32 pair = 0; pair < PAIRS; pair++) {
+      const float(&sum)[4] = sums[pair][octet];
+      space[warp_id()][row][8 * pair + lane_id() / 4] = {sum[0], sum[2]};
+      space[warp_id()][row + 1][8 * pair + lane_id() / 4] = {sum[1], sum[3]};
+    }
+    consumers_meet();
+    if (8 * octet + warp_id() >= c.params.row_count) continue;
+    float2 total{};
+#pragma unroll
+    for (u32 warp = 0; warp < WARPS; warp++) {
+      float2 part = space[warp][warp_id()][lane_id() % (8 * PAIRS)];
+      total.x += part.x, total.y += part.y;
+    }
+    outputs.store(c, octet, total, __shfl_sync(FULL_WARP, scales, octet));
+  }
+}
+
+DEVICE bool run_linear(const Context& c, Pages& pages) {
+  Groups tile(c.task);
+  u32 depth = c.task.linear.depth;
+  float scales = 1.f;
+  bool writes = warp_id() < c.params.row_count;
+  for (bool again = false; tile.count; tile.advance(), again = true) {
+    // A value that is set on only some paths would hold its register all through the kernel.
+    Slice slices[SLICES] = {};
+    Outputs outputs{};
+    Input in(c);
+    if (ROWS <= 8 && writes) outputs.locate(c, tile);
+    if (!again && !await(c)) return false;
+#pragma unroll
+    for (u32 i = 0; i + 1 < SLICES; i++)
+      if (i == 0 || i * PAGE_COLUMNS < depth) slices[i].load(in, i * PAGE_COLUMNS);
+    if (!again) scales = input_scales(c, warp_id());
+    if (ROWS <= 8 && writes) outputs.load_residual(c);
+
+    Sums sums = {};
+    with_format(c.task.linear.formats[tile.part], [&](auto format) {
+      u32 thread = thread_id();
+#pragma unroll 1
+      for (u32 column = 0;; column += PAGE_COLUMNS) {
+        if (ROWS == 64) in = Input(c);  // it has no registers to stay in
+        if (SLICES == 1 || column + (SLICES - 1) * PAGE_COLUMNS < depth) slices[SLICES - 1].load(in, column + (SLICES - 1) * PAGE_COLUMNS);
+        multiply<decltype(format)>(sums, slices[0], pages, nullptr, tile.count, {thread, int(in.depth - column)});
+        if (column + PAGE_COLUMNS >= depth) break;
+#pragma unroll
+        for (u32 i = 1; i < SLICES; i++) slices[i - 1] = slices[i];
+      }
+    });
+    // With more rows there are no registers for these until now.
+    if (ROWS > 8 && writes) outputs.locate(c, tile), outputs.load_residual(c);
+    finish(c, sums, outputs, HAS_BLOBS && c.task.linear.blob_bytes[tile.part] ? scales * UNSHRINK : scales, again);
+  }
+  return true;
+}
