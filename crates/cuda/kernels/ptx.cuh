@@ -232,16 +232,20 @@ DEVICE void copy_async(void* to, const void* from, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
-// The cache policy for bytes that are read once, so that they leave activations in L2. It is what ptxas makes of
-// `createpolicy.fractional.L2::evict_first` from sm_80 to sm_120, but as a constant it costs fewer instructions.
-constexpr u64 EVICT_FIRST = 0x12f0000000000000;
+// The cache policy for bytes that are read once, so that they leave activations in L2. PTX keeps its bits opaque. The
+// constant, which costs fewer instructions, is what ptxas makes of `createpolicy` up to sm_120.
+DEVICE u64 evict_first() {
+  u64 policy = 0x12f0000000000000;
+  if (__CUDA_ARCH__ > 1200) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 // A copy to and from OFFSET bytes on, with that policy, if that is short of `end`. With the sums and the test outside,
 // the compiler repeats the address arithmetic for each copy.
 template <int OFFSET>
 DEVICE void copy_async_once(void* to, const void* from, int end) {
   asm volatile("{.reg .pred p; setp.gt.s32 p, %2, %3; @p cp.async.cg.shared.global.L2::cache_hint [%0 + %3], [%1 + %3], 16, %4;}"
-               ::"r"(shared_address(to)), "l"(from), "r"(end), "n"(OFFSET), "l"(EVICT_FIRST) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(end), "n"(OFFSET), "l"(evict_first()) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -273,13 +277,13 @@ DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
 }
 
 DEVICE void prefetch_bulk(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(EVICT_FIRST) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(evict_first()) : "memory");
 }
 
 // Addresses and size are multiples of 16. The barrier is credited with the bytes when they land.
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(EVICT_FIRST) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(evict_first()) : "memory");
 }
 #endif
 

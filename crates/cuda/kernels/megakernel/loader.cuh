@@ -8,7 +8,7 @@ constexpr u32 POLL_NAP = 100;
 // The pages by which a loader counts as well ahead.
 constexpr u32 LEAD = PAGES < 5 ? PAGES : 5;
 
-// Whether the loader must count its pages under way. In the smallest ring the consumers hold the only other one.
+// Whether the loader must count its pages under way. The smallest ring is limit enough.
 constexpr bool PACED = BULK_COPIES || PAGES > MOST_IN_FLIGHT + 1;
 
 // A copier's pieces of a run. The copiers keep up with memory only if each piece is little more than one instruction.
@@ -48,7 +48,7 @@ struct Loader {
 
   // Hand-overs between blocks queue behind the pages under way, and so do other blocks' pages. A loader that is
   // well ahead of its consumers therefore keeps one fewer under way, and so does one row of a small dense model or of
-  // 4-bit weights, which is bound by hand-overs. A small model's large batch gains nothing by it.
+  // 4-bit blobs that fill their pages, which is bound by hand-overs. A small model's large batch gains nothing by it.
   DEVICE bool is_urgent(bool four_bits) const {
     if (BULK_COPIES && HAS_BLOBS && ROWS == 1) return !four_bits;
     if (!BULK_COPIES || HAS_BLOBS || (ROWS > 8 && params.small)) return true;
@@ -119,5 +119,7 @@ struct Loader {
     while (in_flight && land_oldest()) {
     }
     if (!BULK_COPIES) commit_copies(), wait_copies<0>();
+#pragma unroll 1
+    for (u32 slot = 0; !PACED && slot < PAGES; slot++) wait<true>(&s.full[slot], next.parity ^ (slot >= next.slot));
   }
 };

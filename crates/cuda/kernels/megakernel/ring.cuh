@@ -21,7 +21,7 @@ constexpr u32 PAGE_BYTES = HAS_BLOBS ? 16 * Blob<Q4_K>::BYTES : 4 / UNITS * 8 * 
 DEVICE constexpr u32 group_pitch(u32 blob_bytes) { return blob_bytes ? UNITS * blob_bytes : 8 * DENSE_PITCH; }
 DEVICE constexpr u32 page_groups(u32 pitch) { return 4 * pitch <= PAGE_BYTES ? 4 : 2 * pitch <= PAGE_BYTES ? 2 : 1; }
 
-// The most pages under way at once.
+// The most pages that a loader which counts them has under way.
 constexpr u32 MOST_IN_FLIGHT = 3;
 
 // One thread hands a page or a task back for all that have met it at a barrier. compute-sanitizer's racecheck
