@@ -119,9 +119,12 @@ impl<B: Backend> Setup<B> {
         [Self::new(backend, Shape::small()), Self::new(backend, Shape::hybrid()), helped]
     }
 
+    /// A memory cap is on top of the device's context, which grows as a process first uses its kernels.
     fn start_with(&self, source: &dyn TensorSource, settings: Settings) -> Engine {
-        let settings = Settings { host_memory: self.split.helper.as_ref().map(|_| u64::MAX), ..settings };
-        Engine::start_split((self.backend)(), self.shape.model().graph, source, &settings, &self.split).unwrap()
+        let backend = (self.backend)();
+        let memory_cap = settings.memory_cap.map(|cap| cap + backend.runtime().held);
+        let settings = Settings { memory_cap, host_memory: self.split.helper.as_ref().map(|_| u64::MAX), ..settings };
+        Engine::start_split(backend, self.shape.model().graph, source, &settings, &self.split).unwrap()
     }
 
     fn start(&self, settings: Settings) -> Engine {
@@ -131,9 +134,7 @@ impl<B: Backend> Setup<B> {
     /// Settings that leave the pools only `spare` pages' worth of memory beyond what one whole sequence takes.
     fn cramped(&self, settings: Settings, spare: u64) -> Settings {
         let backend = (self.backend)();
-        let roomy = backend.runtime().held + backend.runtime().later + backend.free_memory().unwrap() / 2;
-        // A GPU's next back end would count this one's workspace as a part of its context.
-        drop(backend);
+        let roomy = backend.runtime().later + backend.free_memory().unwrap() / 2;
         let Fit { footprint, pages, states, context, .. } =
             *self.start(Settings { memory_cap: Some(roomy), ..settings }).fit();
         let own = if states == 0 { 0 } else { 5 + u64::from(self.split.helper.is_some()) };
