@@ -146,6 +146,8 @@ mod mpi {
         assert_has(&log, "it has --seed 1, and this command has --seed 2");
         let log = ends_with(launch(&bench, &[(2, "--steps 3 --batch 2 --fault nan@2")], "nan"), 1);
         assert_eq!(log.matches("the loss is not finite at step 2").count(), 1, "{log}");
+        let log = ends_with(launch(&bench, &[(2, "--steps 3 --batch 2 --fault lost@1")], "lost"), 1);
+        assert_has(&log, "error: the job ended before it saved a step: the device failed");
     }
 
     #[test]

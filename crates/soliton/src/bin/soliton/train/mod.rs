@@ -52,9 +52,12 @@ fn train(args: &Args, json: bool, launch: &Launch) -> Result<()> {
     let mut console = Console::new(restarts, request.sample.is_some());
     let Outcome { report, restart } = soliton_train::train(&request, model, trainer, &mut console).map_err(explain)?;
     if let Some(abort) = launch.abort.filter(|_| restart.is_some() || report.step < report.steps) {
-        restart.iter().for_each(|(reason, _)| tracing::info!("a restart is left to the launcher: {reason}"));
         summarise(&report, &request, restarts, json)?;
-        abort(if restart.is_some_and(|(_, restarts)| restarts.fruitless) { 1 } else { RUN_AGAIN });
+        if let Some((reason, Restarts { fruitless, .. })) = restart {
+            ensure!(!fruitless, "the job ended before it saved a step: {reason}");
+            tracing::info!("a restart is left to the launcher: {reason}");
+        }
+        abort(RUN_AGAIN);
     }
     if let Some((reason, Restarts { count, fruitless })) = restart.filter(|_| !console.stop_requested()) {
         tracing::info!("restarting: {reason}");
@@ -138,8 +141,13 @@ fn summarise(report: &Report, request: &Request, restarts: Restarts, json: bool)
                 "kernel_compiles": report.counters.kernel_compiles,
                 "plans_built": report.plans_built,
                 "launches": report.counters.launches,
+                "cached_tokens": 0,
+                "guessed_tokens": 0,
+                "accepted_tokens": 0,
                 "helper_jobs": 0,
                 "replays": 0,
+                "helper_retirements": 0,
+                "helper_comebacks": 0,
             },
         }));
     }
