@@ -41,7 +41,13 @@ fn each_shells_script_names_every_command() {
 #[test]
 fn bash_completes_commands_flags_and_values() {
     let script = stdout(&mut soliton("completions bash"));
-    for (words, expected) in [("tr", "train"), ("serve --api", "--api-key"), ("run --think of", "off")] {
+    for (words, expected) in [
+        ("tr", "train"),
+        ("serve --api", "--api-key"),
+        ("run --think of", "off"),
+        ("train --device c", "cpu cuda"),
+        ("convert --quant q4", "q4_0 q4_k_m"),
+    ] {
         let press_tab = format!(
             r#"COMP_WORDS=(soliton {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
             _soliton soliton "${{COMP_WORDS[COMP_CWORD]}}" "${{COMP_WORDS[COMP_CWORD - 1]}}"; echo "${{COMPREPLY[@]}}""#

@@ -1,6 +1,8 @@
 //! `soliton completions`.
 
 use anyhow::Result;
+use clap::Arg;
+use clap::builder::PossibleValuesParser;
 use clap_complete::Shell;
 use serde_json::json;
 
@@ -12,7 +14,23 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn main(args: &Args, mut cli: clap::Command, json: bool) -> Result<()> {
+/// What to offer for the flags that the library parses, of which clap knows no values.
+const VALUES: [(&str, &[&str]); 4] = [
+    ("device", &["auto", "cpu", "cuda"]),
+    ("helper", &["auto", "cpu", "none"]),
+    ("quant", &["q8_0", "q4_0", "q4_k_m"]),
+    ("speculate", &["none", "lookup"]),
+];
+
+fn offer_values(flag: Arg) -> Arg {
+    match VALUES.iter().find(|(name, _)| flag.get_long() == Some(name)) {
+        Some((_, values)) => flag.value_parser(PossibleValuesParser::new(*values)),
+        None => flag,
+    }
+}
+
+pub fn main(args: &Args, cli: clap::Command, json: bool) -> Result<()> {
+    let mut cli = cli.mut_subcommands(|command| command.mut_args(offer_values));
     // The generator panics if a write fails, as one to a closed pipe does.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut cli, "soliton", &mut script);
