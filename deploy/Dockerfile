@@ -14,7 +14,7 @@ FROM python:3.11-slim-bookworm AS cuda
 RUN pip install --no-cache-dir --target /cuda 'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*'
 
 FROM debian:bookworm-slim
-RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/* \
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates tini && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --home-dir /cache --create-home soliton
 COPY --from=cuda /cuda/nvidia/cu13/lib /opt/cuda
 COPY --from=build /src/target/release/soliton /usr/local/bin/
@@ -23,4 +23,5 @@ ENV HOME=/cache SOLITON_CUDA_LIBS=/opt/cuda NVIDIA_DRIVER_CAPABILITIES=compute,u
 USER 1000
 VOLUME /cache
 EXPOSE 8000
-ENTRYPOINT ["soliton", "serve", "--host", "0.0.0.0"]
+# As process 1 the server would miss a SIGTERM while it loads, since it has no handler until then.
+ENTRYPOINT ["tini", "--", "soliton", "serve", "--host", "0.0.0.0"]
