@@ -43,7 +43,7 @@ pub trait Stepper {
 }
 
 /// Between them they have every kind of step and of epilogue, and widths that need padding.
-pub fn shapes() -> [Shape; 3] {
+pub fn shapes() -> [Shape; 4] {
     let helped = Home::Host { helped_in_decode: true, helped_in_prefill: true };
     let odd = |shape| Shape { width: 30, inner: 43, vocab: 531, ranges: vec![(21, helped)], ..shape };
     let hybrid = Shape { blocks: vec![Block::Delta, Block::FeedForward, Block::Attention], ..Shape::hybrid() };
@@ -55,7 +55,8 @@ pub fn shapes() -> [Shape; 3] {
         layer_inputs: LayerInputs { width: 32, ..Shape::small().layer_inputs },
         ..Shape::combined()
     };
-    [odd(hybrid).with_heads(6, 3, 10), odd(Shape::combined()).with_heads(6, 3, 10), quantised]
+    let mtp = Shape { blocks: vec![Block::Delta], width: 40, mtp: Some(Block::FeedForward), ..Shape::hybrid() };
+    [odd(hybrid).with_heads(6, 3, 10), odd(Shape::combined()).with_heads(6, 3, 10), quantised, mtp]
 }
 
 /// Between them they have every step of a mixture of experts.

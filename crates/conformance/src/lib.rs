@@ -17,6 +17,7 @@ mod launch;
 #[cfg(test)]
 mod margin;
 mod model;
+mod mtp;
 mod near_ties;
 mod offloaded;
 mod recurrent;

@@ -59,6 +59,7 @@ impl Numerics {
             split_kv: None,
             expert_slots: 1,
             fold_experts: false,
+            draft: None,
             stage: false,
             split: Split::Off,
             workers: None,
@@ -76,6 +77,7 @@ impl Numerics {
             split_kv: Some(SplitKv::fixed(16)),
             expert_slots: 1,
             fold_experts: false,
+            draft: None,
             ..prefill
         };
         let arithmetic = Arithmetic { bf16_matrices: true, bf16_attention_weights: true, ..Arithmetic::default() };

@@ -67,6 +67,9 @@ impl Shape {
         if let Some(cap) = self.cap {
             g.soft_cap(logits, cap);
         }
+        if let Some(block) = self.mtp {
+            g.add_mtp(|g, hidden| self.mtp_layer(g, block, hidden));
+        }
         self.place(&mut g);
         let matrices = g.weights().iter().filter(|spec| spec.role == WeightRole::Matrix).map(|spec| spec.name.clone());
         let formats = matrices.zip(self.mix.iter().copied().cycle().chain(iter::repeat(self.format))).collect();
@@ -74,6 +77,19 @@ impl Shape {
         let weights =
             Weights { random: MixedWeights { seed: self.seed, formats }, shape: self.clone(), graph: graph.clone() };
         Model { graph, weights }
+    }
+
+    fn mtp_layer(&self, g: &mut Graph, second: Block, hidden: Value) -> Value {
+        let w = Scope::root().get("mtp");
+        let embedded = g.embedding(Scope::root().get("embedding"), self.vocab, self.width);
+        let embedded = g.rms_norm(embedded, w.get("embedding_norm"), EPS);
+        // With a small epsilon, this norm would hide the lack of the one before it.
+        let hidden = g.rms_norm(hidden, w.get("hidden_norm"), 0.5);
+        let pair = g.concat(embedded, hidden);
+        let x = g.linear(pair, w.get("in"), self.width, false);
+        let x = self.block(g, &w.get("first"), Block::Attention, x, None);
+        let x = self.block(g, &w.get("second"), second, x, None);
+        g.rms_norm(x, w.get("norm"), EPS)
     }
 
     /// Only matrices have homes: a bias stays on the device.

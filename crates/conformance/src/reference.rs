@@ -182,6 +182,13 @@ impl<'a> Reference<'a> {
         self
     }
 
+    /// Goes on with the MTP layer alone, which is fed `token`.
+    pub fn guess(&mut self, token: TokenId) {
+        let rounding = Rounded { held: &self.held, target: self.numerics.decode, position: self.fed };
+        self.logits = self.evaluator.guess(token, &rounding);
+        (self.fed, self.last_step) = (self.fed + 1, None);
+    }
+
     /// Unless the `error` of the latest logits is `small`, takes the [near ties](crate::near_ties) that make it least.
     fn follow_routes(&mut self, small: f32, error: impl Fn(&[f32]) -> f32) {
         let Some((before, token, target)) = &self.last_step else { return };

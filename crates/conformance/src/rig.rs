@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use soliton_graph::random::hash;
 use soliton_graph::{
     CacheGroup, LogitsProcessors, Sampled, Sampling, SourceError, Tensor, TensorSource, TokenId, WeightSpec,
 };
 use soliton_plan::{
-    Backend, Bindings, Chunk, DecodeRow, Error, Launch, Mode, OnStep, Outputs, PAGE_POSITIONS, PageId, Split, StateId,
-    Target, Verified, wavefront_cut,
+    Backend, Bindings, Chunk, DecodeRow, Drafts, Error, Launch, Mode, OnStep, Outputs, PAGE_POSITIONS, PageId, Split,
+    StateId, Target, Verified, wavefront_cut,
 };
 
 use crate::helper::Helper;
@@ -256,6 +256,35 @@ impl<'a, B: Backend> Rig<'a, B> {
             }
         }
         Ok(picks)
+    }
+
+    /// A program that guesses among the first `tokens`.
+    pub fn drafter(&mut self, rows: usize, tokens: usize) -> Result<B::Program, Error> {
+        let graph = &self.model.graph;
+        let target = Target { draft: Some(tokens), ..self.backend.target(graph, Mode::Decode { rows }) };
+        let plan = soliton_plan::compile(graph, target, |plan, step| self.backend.tiles(plan, step))?;
+        self.backend.prepare(plan, &self.weights)
+    }
+
+    /// The tokens of a launch of such a program, as `[step][row]`.
+    pub fn guess(&mut self, program: &mut B::Program, launch: Launch) -> Result<Vec<Vec<TokenId>>, Error> {
+        let bindings = Bindings { program, weights: &self.weights, cache: &mut self.cache, mailbox: None, trace: None };
+        let mut tokens = Vec::new();
+        self.backend.decode(bindings, &launch, &mut |step| {
+            tokens.push(step.iter().map(|pick| pick.token).collect());
+            ControlFlow::Continue(())
+        })?;
+        Ok(tokens)
+    }
+
+    pub fn check_drafts(
+        &mut self,
+        (program, launch, checks): (&mut B::Program, Launch, &[Range<usize>]),
+        rows: &[DecodeRow],
+    ) -> Result<Vec<(TokenId, Sampled)>, Error> {
+        let drafts = Drafts { program, launch, checks };
+        let mode = Mode::Decode { rows: rows.len() };
+        self.run(mode, 0, rows.len(), |backend, bindings| backend.check_drafts(drafts, bindings, rows))
     }
 
     /// An output row's logits, from the latest run.

@@ -92,6 +92,8 @@ pub struct Shape {
     pub layer_inputs: LayerInputs,
     pub cap: Option<f32>,
     pub tied: bool,
+    /// The second block of an MTP layer, if there is one.
+    pub mtp: Option<Block>,
     pub format: Format,
     /// If there are any, the matrices take these in turn and not `format`. Their order is the embedding, any table
     /// and projection of per-layer inputs, each block's, and then the head. A block has q, k, v, any gate and out; or
@@ -142,6 +144,7 @@ impl Shape {
             layer_inputs: LayerInputs { width: 24, embedding_scale: 5.0, projection_scale: 0.4, scale: 0.7 },
             cap: None,
             tied: false,
+            mtp: None,
             format: Format::Bf16,
             mix: Vec::new(),
             seed: 1,

@@ -185,9 +185,9 @@ impl Backend for Cpu {
     }
 
     fn prepare(&mut self, plan: Verified, _: &Weights) -> Result<Program, Error> {
-        let Target { decode, rows, split, .. } = plan.target;
+        let Target { decode, rows, split, draft, .. } = plan.target;
         let mode = if decode { Mode::Decode { rows } } else { Mode::Prefill { rows } };
-        if plan.target != (Target { split, ..self.target(&plan.graph, mode) }) {
+        if plan.target != (Target { split, draft, ..self.target(&plan.graph, mode) }) {
             return Err(misuse(format!("the plan was not compiled for {}", self.name())));
         }
         Program::new(plan)

@@ -152,6 +152,10 @@ impl Stepper for Bench {
                 let dimensions = columns.start - head * dim..columns.end - head * dim;
                 self.in_every_state(self.cache.states.memory(id, head, &dimensions).lines)
             }
+            Resource::Hidden => {
+                let [model, guesses] = [false, true].map(|guesses| self.cache.states.hidden(guesses).lines);
+                self.in_every_state(model.start..guesses.end)
+            }
             _ => Vec::new(),
         }
     }

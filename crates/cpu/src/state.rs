@@ -2,7 +2,8 @@
 //!
 //! A state holds each recurrence in turn. First comes its history: for each vector of channels, their last
 //! [`HISTORY`] inputs, the oldest first. Then comes its memory: for each value head, and each vector of that
-//! head's dimensions, a line for each key dimension. Padding stays zero.
+//! head's dimensions, a line for each key dimension. Padding stays zero. With an MTP layer, two hidden states
+//! follow: the model's, and the guesses'.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ pub const HISTORY: usize = MAX_TAPS - 1;
 pub struct States {
     /// Each recurrence's shape, and its offset in a state in lines.
     recurrences: Vec<(Recurrence, usize)>,
+    /// Of each hidden state.
+    hidden_lines: usize,
     /// Of one state.
     lines: usize,
     /// Each state's region, and its offset there in lines. No state ever moves.
@@ -44,11 +47,13 @@ fn lines_of(span: &Range<usize>, each: usize, from: usize) -> Range<usize> {
 
 impl States {
     pub fn new(graph: &Graph) -> Self {
-        let mut states = Self { recurrences: Vec::new(), lines: 0, states: Vec::new() };
+        let hidden_lines = graph.hidden_width().div_ceil(LANES);
+        let mut states = Self { recurrences: Vec::new(), hidden_lines, lines: 0, states: Vec::new() };
         for &shape in graph.recurrences() {
             states.recurrences.push((shape, states.lines));
             states.lines += history_lines(shape) + shape.value_heads * head_lines(shape);
         }
+        states.lines += 2 * hidden_lines;
         states
     }
 
@@ -89,6 +94,12 @@ impl States {
         if self.lines == 0 { ptr::dangling_mut() } else { self.address(StateId(0), 0..0) }
     }
 
+    /// The model's hidden state, or that of the `guesses`.
+    pub fn hidden(&self, guesses: bool) -> Piece<'_> {
+        let end = if guesses { self.lines } else { self.lines - self.hidden_lines };
+        Piece { states: self, lines: end - self.hidden_lines..end }
+    }
+
     /// The history of some of a convolution's channels.
     pub fn history(&self, id: RecurrenceId, channels: &Range<usize>) -> Piece<'_> {
         Piece { states: self, lines: lines_of(channels, HISTORY, self.recurrences[id.index()].1) }
@@ -109,6 +120,17 @@ pub struct Piece<'a> {
 }
 
 impl<'a> Piece<'a> {
+    /// The numbers of one state, as they are.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else reads or writes them while the slice is in use.
+    pub unsafe fn of(&self, state: StateId) -> &'a mut [f32] {
+        let start = self.states.address(state, self.lines.clone());
+        // SAFETY: `address` checks the bounds, any bits are floats, and the caller has these to itself.
+        unsafe { slice::from_raw_parts_mut(start.cast(), self.lines.len() * LANES) }
+    }
+
     /// The lines of a row's state, ready to take it. At position 0, they are cleared.
     ///
     /// # Safety

@@ -43,6 +43,7 @@ pub fn target(mode: Mode, workers: usize) -> Target {
         split_kv: None,
         expert_slots: if decode { TASKS_PER_WORKER * workers } else { 2 * TASKS_PER_WORKER * workers },
         fold_experts: false,
+        draft: None,
         stage: false,
         split: Split::Off,
         workers: Some(workers),
@@ -89,6 +90,8 @@ pub fn tiles(plan: &Plan, step: &Step, workers: usize) -> Vec<Tile> {
         | StepKind::Combine(_)
         | StepKind::Rope { .. }
         | StepKind::GatedNorm { .. }
+        | StepKind::Pair(_)
+        | StepKind::Carry(_)
         | StepKind::Join { .. } => by_rows(if plan.target.decode {
             workers
         } else {

@@ -3,10 +3,10 @@
 use std::env;
 use std::time::Duration;
 
-use soliton_graph::{Graph, Sampled, TensorSource};
+use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
 use soliton_plan::{
-    Arithmetic, Backend, Bindings, Chunk, Counters, Dispatch, Error, Launch, Mailbox, Mode, OnStep, Plan, Runtime,
-    StateId, Step, Target, Tile, Verified,
+    Arithmetic, Backend, Bindings, Chunk, Counters, DecodeRow, Dispatch, Drafts, Error, Launch, Mailbox, Mode, OnStep,
+    Plan, Runtime, StateId, Step, Target, Tile, Verified,
 };
 
 use crate::cache::{self, Cache};
@@ -249,6 +249,19 @@ impl Backend for Cuda {
                 on_step,
             ),
         }
+    }
+
+    fn check_drafts(
+        &mut self,
+        drafts: Drafts<'_, Self>,
+        bindings: Bindings<'_, Self>,
+        rows: &[DecodeRow<'_>],
+    ) -> Result<Vec<(TokenId, Sampled)>, Error> {
+        let (Kind::Decode(drafter), Kind::Decode(checker)) = (&mut drafts.program.0, &mut bindings.program.0) else {
+            panic!("guesses and their check take the megakernel's programs")
+        };
+        let drafts = (&mut **drafter, &drafts.launch, drafts.checks);
+        checker.check_drafts(drafts, bindings.weights, bindings.cache, rows, bindings.trace)
     }
 
     fn logits(&mut self, program: &Program, row: usize) -> Result<Vec<f32>, Error> {

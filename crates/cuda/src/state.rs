@@ -2,6 +2,7 @@
 //!
 //! The history is `[MAX_TAPS][history_pitch]`: the convolution's input at position `p` lies in row `p % MAX_TAPS`.
 //! The memory is `[value head][value dimension][memory_pitch]`, and its padding is written as zero.
+//! With an MTP layer, two hidden states follow the last recurrence: the model's, and the guesses'.
 
 use soliton_graph::{Graph, MAX_TAPS, Recurrence, RecurrenceId};
 use soliton_plan::PlanError;
@@ -38,8 +39,14 @@ pub fn memory_offset(shape: Recurrence, recurrence: RecurrenceId) -> usize {
     history_offset(shape, recurrence) + history_bytes(shape)
 }
 
+/// Of the model's hidden state, and of the guesses'.
+pub fn hidden_offsets(graph: &Graph) -> [usize; 2] {
+    let start = graph.recurrences().iter().copied().map(recurrence_bytes).sum();
+    [start, start + graph.hidden_width() * size_of::<f32>()]
+}
+
 pub fn bytes(graph: &Graph) -> usize {
-    graph.recurrences().iter().copied().map(recurrence_bytes).sum()
+    hidden_offsets(graph)[1] + graph.hidden_width() * size_of::<f32>()
 }
 
 /// The shape that all of the graph's recurrences have, if it has any.

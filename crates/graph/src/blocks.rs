@@ -12,6 +12,20 @@ pub struct Decoder {
     pub layer_inputs: Option<LayerInputs>,
     pub blocks: Vec<Block>,
     pub head: Head,
+    pub mtp: Option<Mtp>,
+}
+
+/// A layer for multi-token prediction. Its stream starts as `projection` of two norms side by side: of the token's
+/// embedding, and of [`Op::Hidden`](crate::Op::Hidden).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mtp {
+    pub embedding: Embedding,
+    pub embedding_norm: RmsNorm,
+    pub hidden_norm: RmsNorm,
+    pub projection: Projection,
+    /// Attention, and then an FFN or a mixture.
+    pub blocks: [Block; 2],
+    pub head: Head,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -24,7 +24,7 @@ pub trait Rounding {
     }
 }
 
-struct Exact;
+pub struct Exact;
 
 impl Rounding for Exact {}
 
@@ -35,6 +35,8 @@ pub struct Evaluator<'g> {
     weights: Vec<Tensor>,
     caches: Vec<Vec<Cached>>,
     states: Vec<State>,
+    /// See [`Op::Hidden`].
+    hidden: Vec<f32>,
     position: usize,
 }
 
@@ -49,7 +51,8 @@ impl<'g> Evaluator<'g> {
     pub fn new(graph: &'g Graph, source: &dyn TensorSource) -> Result<Self, SourceError> {
         let weights = graph.weights().iter().map(|spec| source.tensor(spec)).collect::<Result<_, _>>()?;
         let states = graph.recurrences().iter().copied().map(State::new).collect();
-        Ok(Self { graph, weights, states, caches: vec![Vec::new(); graph.kv_layers().len()], position: 0 })
+        let caches = vec![Vec::new(); graph.kv_layers().len()];
+        Ok(Self { graph, weights, states, caches, hidden: vec![0.0; graph.hidden_width()], position: 0 })
     }
 
     /// Appends `token`, and returns the logits of the token after it.
@@ -59,8 +62,29 @@ impl<'g> Evaluator<'g> {
 
     /// As [`Self::step`], rounding where a back end does.
     pub fn step_rounded(&mut self, token: TokenId, rounding: &dyn Rounding) -> Vec<f32> {
-        let mut values: Vec<Vec<f32>> = Vec::new();
-        for (index, node) in self.graph.nodes().iter().enumerate() {
+        let mut values = self.evaluate(token, 0, rounding);
+        if self.graph.has_mtp() {
+            self.keep_hidden(self.graph.head(), &values);
+        }
+        values.swap_remove(self.graph.logits().index())
+    }
+
+    /// Appends `token` to the MTP layer alone, and returns its guess at the logits. Only more guesses may follow.
+    pub fn guess(&mut self, token: TokenId, rounding: &dyn Rounding) -> Vec<f32> {
+        let logits = self.graph.mtp_logits().expect("the graph has an MTP layer");
+        let mut values = self.evaluate(token, self.graph.model_nodes().len(), rounding);
+        self.keep_hidden(logits, &values);
+        values.swap_remove(logits.index())
+    }
+
+    fn keep_hidden(&mut self, head: Value, values: &[Vec<f32>]) {
+        self.hidden.clone_from(&values[self.graph.op(head).inputs()[0].index()]);
+    }
+
+    /// The values of the nodes at the next position. Those before `first` are empty.
+    fn evaluate(&mut self, token: TokenId, first: usize, rounding: &dyn Rounding) -> Vec<Vec<f32>> {
+        let mut values: Vec<Vec<f32>> = vec![Vec::new(); first];
+        for (index, node) in self.graph.nodes().iter().enumerate().skip(first) {
             let round = |input| Some((input, rounding.operand(Value::from_index(index), input, &values)?));
             let rounded: Vec<_> = node.op.inputs().into_iter().filter_map(round).collect();
             let of = |value: Value| match rounded.iter().find(|(input, _)| *input == value) {
@@ -117,11 +141,13 @@ impl<'g> Evaluator<'g> {
                 Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
                 Op::Columns { x, start } => of(x)[start..][..node.width].to_vec(),
                 Op::Add { a, b } => of(a).iter().zip(of(b)).map(|(a, b)| a + b).collect(),
+                Op::Concat { a, b } => [of(a), of(b)].concat(),
+                Op::Hidden => self.hidden.clone(),
             };
             values.push(result);
         }
         self.position += 1;
-        values.swap_remove(self.graph.logits().index())
+        values
     }
 }
 

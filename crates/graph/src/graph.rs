@@ -151,12 +151,19 @@ pub enum Op {
         a: Value,
         b: Value,
     },
+    /// The columns of `a`, and then those of `b`.
+    Concat {
+        a: Value,
+        b: Value,
+    },
+    /// What a head read at the position before: the model's, or after a guess the MTP layer's. At 0 it is zeros.
+    Hidden,
 }
 
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embedding { .. } => vec![],
+            Self::Embedding { .. } | Self::Hidden => vec![],
             Self::Linear { x, .. }
             | Self::RmsNorm { x, .. }
             | Self::GainlessNorm { x, .. }
@@ -171,7 +178,7 @@ impl Op {
             Self::GateRow { x, gate } => vec![x, gate],
             Self::Delta { qkv, a, b, .. } => vec![qkv, a, b],
             Self::Attention { q, append, .. } => [q].into_iter().chain(append.into_iter().flatten()).collect(),
-            Self::Glu { gate: a, up: b, .. } | Self::Add { a, b } => vec![a, b],
+            Self::Glu { gate: a, up: b, .. } | Self::Add { a, b } | Self::Concat { a, b } => vec![a, b],
         }
     }
 }
@@ -182,7 +189,15 @@ pub struct Node {
     pub width: usize,
 }
 
-/// Nodes in topological order. The last one is the logits.
+/// How much of a graph is the model itself, where an MTP layer follows it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct ModelEnd {
+    nodes: usize,
+    weights: usize,
+    kv_layers: usize,
+}
+
+/// Nodes in topological order: the model's, which end with its logits, and then likewise those of any MTP layer.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
     nodes: Vec<Node>,
@@ -193,6 +208,7 @@ pub struct Graph {
     cache_format: CacheFormat,
     recurrences: Vec<Recurrence>,
     pub(crate) placement: Placement,
+    before_mtp: Option<ModelEnd>,
 }
 
 impl Graph {
@@ -260,21 +276,53 @@ impl Graph {
         routing
     }
 
-    /// Each matrix that holds a stack of experts, with their routing.
+    /// Each of the model's matrices that holds a stack of experts, with their routing.
     pub fn expert_stacks(&self) -> impl Iterator<Item = (WeightId, Routing)> {
-        self.nodes.iter().filter_map(|node| match node.op {
+        self.model_nodes().iter().filter_map(|node| match node.op {
             Op::RoutedLinear { weight, route, .. } => Some((weight, self.routing(route))),
             _ => None,
         })
     }
 
     pub fn logits(&self) -> Value {
-        Value::from_index(self.nodes.len().checked_sub(1).expect("the graph has a node"))
+        Value::from_index(self.model_nodes().len().checked_sub(1).expect("the graph has a node"))
+    }
+
+    /// Those before any MTP layer's.
+    pub fn model_nodes(&self) -> &[Node] {
+        &self.nodes[..self.before_mtp.map_or(self.nodes.len(), |end| end.nodes)]
+    }
+
+    /// The MTP layer's guess at [`Self::logits`], if there is such a layer.
+    pub fn mtp_logits(&self) -> Option<Value> {
+        self.before_mtp.map(|_| Value::from_index(self.nodes.len() - 1))
+    }
+
+    pub fn has_mtp(&self) -> bool {
+        self.before_mtp.is_some()
+    }
+
+    /// The last of [`Self::weights`], which only the MTP layer reads.
+    pub fn mtp_weights(&self) -> &[WeightSpec] {
+        &self.weights[self.before_mtp.map_or(self.weights.len(), |end| end.weights)..]
+    }
+
+    /// The model alone. It must have no shards yet.
+    pub fn without_mtp(&self) -> Self {
+        let mut model = self.clone();
+        if let Some(end) = model.before_mtp.take() {
+            assert!(self.shards().is_empty(), "shards are numbered after the last weight");
+            model.nodes.truncate(end.nodes);
+            model.weights.truncate(end.weights);
+            model.by_name.retain(|_, weight| weight.index() < end.weights);
+            model.kv_layers.truncate(end.kv_layers);
+        }
+        model
     }
 
     /// The last linear op, which gives the logits before any scale or cap.
     pub fn head(&self) -> Value {
-        let last = self.nodes.iter().rposition(|node| matches!(node.op, Op::Linear { .. }));
+        let last = self.model_nodes().iter().rposition(|node| matches!(node.op, Op::Linear { .. }));
         Value::from_index(last.expect("the graph has a head"))
     }
 
@@ -440,6 +488,27 @@ impl Graph {
         self.push(Op::Add { a, b }, self.width(a))
     }
 
+    pub fn concat(&mut self, a: Value, b: Value) -> Value {
+        self.push(Op::Concat { a, b }, self.width(a) + self.width(b))
+    }
+
+    /// Adds a layer for multi-token prediction to a finished model. `layer` takes [`Op::Hidden`] to what the model's
+    /// head is to read. That value lasts in the recurrent state, so the model must have one.
+    pub fn add_mtp(&mut self, layer: impl FnOnce(&mut Self, Value) -> Value) {
+        assert!(!self.has_mtp() && !self.recurrences.is_empty());
+        let Op::Linear { x, weight, bias } = *self.op(self.head()) else { unreachable!("the head is linear") };
+        self.before_mtp =
+            Some(ModelEnd { nodes: self.nodes.len(), weights: self.weights.len(), kv_layers: self.kv_layers.len() });
+        let hidden = self.push(Op::Hidden, self.width(x));
+        let x = layer(self, hidden);
+        self.push(Op::Linear { x, weight, bias }, self.vocab());
+    }
+
+    /// The width of [`Op::Hidden`], or 0 with no MTP layer.
+    pub fn hidden_width(&self) -> usize {
+        self.before_mtp.map_or(0, |end| self.nodes[end.nodes].width)
+    }
+
     /// Gives the logits a matrix of their own, as the last slot.
     pub fn untie_head(&mut self, name: &str) {
         let head = self.head();
@@ -450,7 +519,7 @@ impl Graph {
 
     fn push(&mut self, op: Op, width: usize) -> Value {
         self.nodes.push(Node { op, width });
-        self.logits()
+        Value::from_index(self.nodes.len() - 1)
     }
 
     fn slot(&mut self, Scope(name): Scope, role: WeightRole, rows: usize, columns: usize) -> WeightId {

@@ -50,7 +50,7 @@ impl Recipe {
             favoured.insert(decoder.head.projection.weight, Format::Q6K);
         }
         // A router is small, and an error in it changes a token's experts.
-        for block in &decoder.blocks {
+        for block in decoder.blocks.iter().chain(decoder.mtp.iter().flat_map(|mtp| &mtp.blocks)) {
             let Body::Experts(experts) = block.body else { continue };
             favoured.insert(experts.router.projection.weight, Format::F32);
             if let Some(Mixing::Gated(gate)) = experts.shared.map(|shared| shared.mixing) {
@@ -75,7 +75,7 @@ impl Recipe {
                 }
             }
             // In the 70B shape, the values are so small a share that another bit costs nothing.
-            if graph.kv_layers().len() == 80 && graph.kv_layers()[0].heads.group() > 1 {
+            if graph.kv_layers().len() - usize::from(graph.has_mtp()) == 80 && graph.kv_layers()[0].heads.group() > 1 {
                 favoured.extend(values.iter().map(|&weight| (weight, Format::Q5K)));
             }
             for weights in [values, downs, shared_downs] {

@@ -7,8 +7,8 @@ use soliton_graph::Heads;
 
 use crate::tile::overlap;
 use crate::{
-    Access, AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Combine, Delta, Epilogue, FoldedNorm, Linear, Plan,
-    Queries, Resource, Rope, Routed, Rows, SEGMENT, SEGMENT_WORDS, SharedTerm, Step, StepKind, Tile,
+    Access, AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Combine, Delta, Epilogue, FoldedNorm, Linear, Pair,
+    Plan, Queries, Resource, Rope, Routed, Rows, SEGMENT, SEGMENT_WORDS, SharedTerm, Step, StepKind, Tile,
 };
 
 const ALL: Range<usize> = 0..usize::MAX;
@@ -143,6 +143,20 @@ impl Touched<'_> {
         self.residual(add.residual, add.next, columns);
     }
 
+    fn pair(&mut self, pair: &Pair) {
+        let Tile { rows, part, .. } = self.tile;
+        if *part == 0 {
+            self.read(pair.embedded, ALL);
+        } else {
+            if let Some(model) = pair.model {
+                let before = rows.start.saturating_sub(1)..rows.end - 1;
+                self.add(Resource::Buffer(model.residual), before, self.padded(model.residual, ALL), false);
+            }
+            self.add(Resource::Hidden, ALL, ALL, false);
+        }
+        self.write(pair.out, scaled(&(*part..part + 1), self.plan.buffer(pair.embedded).width, 0));
+    }
+
     /// A key head has a column of [`Resource::Cache`] for each split.
     fn splits(&self, heads: Heads) -> usize {
         self.plan.target.attention_splits(heads)
@@ -255,6 +269,11 @@ pub(crate) fn accesses(plan: &Plan, step: &Step, tile: &Tile) -> Vec<Access> {
             touched.read(gates, scaled(span, head_dim, column));
             touched.write(out, scaled(span, head_dim, 0));
         }
+        StepKind::Pair(ref pair) => touched.pair(pair),
+        StepKind::Carry(carry) => {
+            touched.read(carry.residual, ALL);
+            touched.add(Resource::Hidden, rows, ALL, true);
+        }
         StepKind::Stage { .. } => {}
         StepKind::Pack { input, rms, .. } => {
             touched.read(input, ALL);
@@ -322,6 +341,11 @@ pub(crate) fn prefetches(step: &Step) -> Vec<Resource> {
         StepKind::Conv { taps, .. } => (vec![Some(*taps)], None),
         StepKind::Delta(delta) => (vec![Some(delta.log_rate), Some(delta.step_bias)], None),
         StepKind::GatedNorm { norm, .. } => (vec![Some(norm.gain)], None),
+        StepKind::Pair(pair) => {
+            let final_gain = pair.model.map(|model| model.norm.gain);
+            (vec![Some(pair.embedding_norm.gain), Some(pair.hidden_norm.gain), final_gain], None)
+        }
+        StepKind::Carry(carry) => (vec![Some(carry.norm.gain)], None),
         StepKind::Join { next, .. } => (vec![gain(*next)], None),
         StepKind::Stage { .. } | StepKind::Pack { .. } | StepKind::Help(_) => (vec![], None),
         StepKind::Glu { .. } | StepKind::Scan { .. } | StepKind::Pick { .. } => (vec![], None),

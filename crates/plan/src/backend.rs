@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use soliton_graph::{Graph, LogitsProcessors, Sampled, Sampling, SourceError, TensorSource, TokenId, id_type};
 
-use crate::{Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
+use crate::{Drafts, Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
 
 id_type!(
     /// [`PAGE_POSITIONS`](crate::PAGE_POSITIONS) positions of the layers of one cache group. All pages are one size.
@@ -251,6 +251,16 @@ pub trait Backend: Send + 'static {
 
     /// Returns once the launch has ended.
     fn decode(&mut self, bindings: Bindings<'_, Self>, launch: &Launch<'_>, on_step: OnStep<'_>) -> Result<(), Error>;
+
+    /// Runs `drafts`, and then one step of `rows`. Returns the token that each row had, and its result.
+    fn check_drafts(
+        &mut self,
+        drafts: Drafts<'_, Self>,
+        bindings: Bindings<'_, Self>,
+        rows: &[DecodeRow<'_>],
+    ) -> Result<Vec<(TokenId, Sampled)>, Error> {
+        drafts.check_in_turn(self, bindings, rows)
+    }
 
     /// The model's own logits of an output row, before any processors, from the program's latest step.
     fn logits(&mut self, program: &Self::Program, row: usize) -> Result<Vec<f32>, Error>;

@@ -8,6 +8,7 @@
 mod access;
 mod allocate;
 mod backend;
+mod drafts;
 mod fuse;
 mod helper;
 mod lanes;
@@ -27,13 +28,14 @@ pub use backend::{
     Arithmetic, Backend, Bindings, Chunk, Counters, DecodeRow, Error, Launch, Mode, OnStep, Outputs, PageId, Runtime,
     StateId,
 };
+pub use drafts::Drafts;
 pub use helper::{Exchange, Helper, HelperDevice, HelperWeights, Layer, Shapes};
 pub use plan::{Buffer, BufferId, Dispatch, Element, HeadLimits, Plan, PlanError, SplitKv, Target, Verified, compile};
 pub use schedule::{Access, Event, EventId, Lane, Node, Resource, Schedule, Wait};
 pub use split::{Mailbox, SharedMemory, Split, wavefront_cut};
 pub use step::{
-    AddBranch, Append, Attend, AttendOut, Channels, Columns, Combine, Delta, Epilogue, FoldedNorm, FoldedRoute, Job,
-    Linear, Part, Queries, Rms, Rope, Route, Routed, Rows, SharedTerm, Step, StepId, StepKind,
+    AddBranch, Append, Attend, AttendOut, Carry, Channels, Columns, Combine, Delta, Epilogue, FoldedNorm, FoldedRoute,
+    Job, Linear, Pair, Part, Queries, Rms, Rope, Route, Routed, Rows, SharedTerm, Step, StepId, StepKind,
 };
 pub use tile::{Task, TaskId, Tile, cut};
 pub use trace::Span;

@@ -93,6 +93,9 @@ pub struct Target {
     pub stage: bool,
     /// The engine's choice: a back end's own target has it off.
     pub split: Split,
+    /// The engine's choice too. The plan then decodes with the MTP layer alone, and guesses among this many of the
+    /// first tokens.
+    pub draft: Option<usize>,
     /// How many workers share the tasks, or `None` to launch each step whole.
     pub workers: Option<usize>,
 }

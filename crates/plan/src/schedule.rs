@@ -50,6 +50,8 @@ pub enum Resource {
     History(RecurrenceId),
     /// A delta rule's state, with a column for each of its output's.
     Memory(RecurrenceId),
+    /// The hidden states that an MTP layer reads. Rows are the plan's rows.
+    Hidden,
     /// One of the two slots that weights are staged in.
     Slot(usize),
     /// The mailbox's inputs and outputs. Row 0 is the first half of the run's rows, and row 1 the second.

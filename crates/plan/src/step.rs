@@ -81,6 +81,10 @@ pub enum StepKind {
     /// RMSNorm of each head of the f32 `input`, times the SiLU of `gates` from `column` on, as activations.
     /// The span counts heads.
     GatedNorm { input: BufferId, head_dim: usize, norm: RmsNorm, gates: BufferId, column: usize, out: BufferId },
+    /// Its two parts are the halves of the output. The span is 1.
+    Pair(Pair),
+    /// The span is 1.
+    Carry(Carry),
     /// Copies weights from the host to the step's slot, on [`Lane::COPY`].
     Stage { weights: Vec<WeightId> },
     /// Writes the normalised rows to the mailbox as f32, then raises `ready`. It is one task. The span is 1.
@@ -129,6 +133,30 @@ pub struct AddBranch {
     /// If not, the residual counts as zero, and is not read.
     pub accumulate: bool,
     pub next: Option<FoldedNorm>,
+}
+
+/// The input of an MTP layer, as activations: norms of a row's embedding and of the hidden state of the position
+/// before it, side by side.
+///
+/// A recurrent state holds two hidden states: the model's, and one that guesses advance.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pair {
+    /// f32.
+    pub embedded: BufferId,
+    pub embedding_norm: RmsNorm,
+    /// In the model's own plans, what gives the hidden state of a row that follows another of its sequence. Other
+    /// rows read the model's from their recurrent state. In a draft plan there is none, and rows read the guesses'.
+    pub model: Option<Carry>,
+    pub hidden_norm: RmsNorm,
+    pub out: BufferId,
+}
+
+/// Leaves the norm of a row's residual in its recurrent state: as the guesses' hidden state, and unless the plan is a
+/// draft's, as the model's. In prefill only the last row does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Carry {
+    pub residual: BufferId,
+    pub norm: RmsNorm,
 }
 
 /// See [`Routing::route`].

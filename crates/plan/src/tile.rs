@@ -46,6 +46,8 @@ impl Plan {
         match &step.kind {
             StepKind::Embed { .. } | StepKind::Norm { .. } | StepKind::Route(_) | StepKind::Pick { .. } => vec![1],
             StepKind::Stage { .. } | StepKind::Pack { .. } | StepKind::Help(_) | StepKind::Join { .. } => vec![1],
+            StepKind::Pair(_) => vec![1; 2],
+            StepKind::Carry(_) => vec![1],
             StepKind::Conv { shape, .. } => vec![shape.channels()],
             StepKind::Delta(delta) => vec![delta.shape.value_dim; delta.shape.value_heads],
             StepKind::GatedNorm { out, head_dim, .. } => vec![self.buffer(*out).width / head_dim],

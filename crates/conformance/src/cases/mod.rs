@@ -13,7 +13,7 @@ use crate::Block::{Attention, Delta, FeedForward};
 use crate::equations::Wrong;
 use crate::model::STREAMED;
 use crate::rig::Rig;
-use crate::{Distance, Failure, Shape, accuracy, bits, equations, format, launch, offloaded, recurrent, sampling};
+use crate::{Distance, Failure, Shape, accuracy, bits, equations, format, launch, mtp, offloaded, recurrent, sampling};
 
 pub struct Case {
     pub name: &'static str,
@@ -53,6 +53,8 @@ enum Test {
     Retired,
     EveryPosition(usize),
     NanRoutes,
+    Guesses,
+    Round,
 }
 
 impl Case {
@@ -88,6 +90,8 @@ impl Case {
             Test::Retired => offloaded::retired(rig),
             Test::EveryPosition(rows) => crate::experts::every_position(rig, rows),
             Test::NanRoutes => crate::experts::not_finite(rig),
+            Test::Guesses => mtp::guesses(rig),
+            Test::Round => mtp::round(rig),
         }?;
         rig.distances.finish()
     }
@@ -157,7 +161,7 @@ pub fn all() -> Vec<Case> {
         ("bits/among-8", Shape { head_norm: true, ..small() }, Test::Among(8)),
         ("bits/among-32", wide_inner(), Test::Among(32)),
     ];
-    let tables = [table.to_vec(), features::all(), quantised(), recurrent(), offloaded(), experts::all()];
+    let tables = [table.to_vec(), features::all(), quantised(), recurrent(), mtp(), offloaded(), experts::all()];
     tables.into_iter().flatten().map(|(name, shape, test)| Case { name, shape, test }).collect()
 }
 
@@ -218,6 +222,16 @@ fn quantised() -> Table {
         ("quantised/bits-among-8-flat", narrow(&FLAT), Test::Among(8)),
         ("quantised/bits-among-8-nested", broad(&nested), Test::Among(8)),
         ("quantised/bits-among-32", mixed(), Test::Among(32)),
+    ]
+}
+
+fn mtp() -> Table {
+    let dense = || Shape { blocks: vec![Delta, FeedForward], mtp: Some(FeedForward), ..Shape::hybrid() };
+    vec![
+        ("mtp/dense", Shape { width: 40, ..dense() }, Test::Guesses),
+        ("mtp/experts", Shape { mtp: Some(crate::Block::Experts), ..dense() }, Test::Guesses),
+        ("mtp/quantised-tied", Shape { format: Format::Q8_0, tied: true, ..dense() }, Test::Guesses),
+        ("mtp/round", dense(), Test::Round),
     ]
 }
 

@@ -12,6 +12,7 @@ pub mod formats;
 mod gate;
 pub mod linear;
 pub mod matmul;
+mod mtp;
 pub mod norm;
 pub mod packed;
 pub mod product;
@@ -103,6 +104,8 @@ impl Routine for (&Task<'_>, &mut Workspace) {
             StepKind::GatedNorm { input, norm, gates, column, out, .. } => {
                 gate::gated_norm(s, task, [input, out], norm, (gates, column));
             }
+            StepKind::Pair(ref pair) => mtp::pair(s, task, pair, workspace),
+            StepKind::Carry(carry) => mtp::carry(s, task, carry),
             StepKind::Pack { job, input, .. } => {
                 // SAFETY: the task reads all of its rows.
                 task.exchange().pack(job, task.rows.clone().map(|row| (row, unsafe { task.buffer(input).row(row) })));

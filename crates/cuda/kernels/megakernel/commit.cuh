@@ -25,6 +25,19 @@ DEVICE bool run_scan(const Context& c) {
   return true;
 }
 
+// Gives a draft's pick to the row of the next launch that checks it, and to the processors from that row on.
+DEVICE void feed_check(const Context& c, const Row& drafter, u32 token) {
+#pragma unroll 1
+  for (u32 later = c.token; later < drafter.check_count; later++) {
+    Row& check = drafter.checks[later];
+    if (later == c.token) check.token = token;
+    if (LogitsProcessors* processors = check.sampling.processors) {
+      processors->picked[c.token] = token;
+      processors->picks = c.token + 1;
+    }
+  }
+}
+
 // The commit, a task for each row. The last row to pick ends the launch if all are finished: it raises the
 // halt word in place of its signal, so no task of the next token starts.
 DEVICE bool run_pick(const Context& c, bool& signals) {
@@ -45,6 +58,7 @@ DEVICE bool run_pick(const Context& c, bool& signals) {
     processors->picked[c.token] = next.token;
     processors->picks = c.token + 1;
   }
+  if (has(MTP)) feed_check(c, row, next.token);
   u32 finished = row.finished;
   for (u32 i = 0; i < row.stops; i++) finished |= c.params.stops[row.first_stop + i] == next.token;
   row.token = next.token;

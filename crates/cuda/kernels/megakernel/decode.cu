@@ -4,6 +4,7 @@
 #include "megakernel/handover.cuh"
 #include "megakernel/linear.cuh"
 #include "megakernel/loader.cuh"
+#include "megakernel/mtp.cuh"
 #include "megakernel/prefetcher.cuh"
 #include "megakernel/recurrent.cuh"
 #include "megakernel/residual.cuh"
@@ -57,6 +58,8 @@ DEVICE constexpr bool is_compiled(Kind kind) {
     case ADD_BRANCH: return has(BRANCHES);
     case ROUTED: return EXPERTS > 0;
     case ROUTE: return EXPERTS > 0 && ROWS > 1;
+    case PAIR:
+    case CARRY: return has(MTP);
     case END: break;
   }
   __builtin_unreachable();
@@ -92,6 +95,10 @@ DEVICE bool run(const Context& c, Pages& pages, bool& signals) {
     return run_pick(c, signals);
   else if constexpr (KIND == EMBED)
     return run_embed(c);
+  else if constexpr (KIND == PAIR)
+    return run_pair(c);
+  else if constexpr (KIND == CARRY)
+    return run_carry(c);
 #if EXPERTS
   else if constexpr (KIND == ROUTED)
     return run_routed(c, pages);

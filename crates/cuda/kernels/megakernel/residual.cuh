@@ -17,6 +17,12 @@ struct Columns {
     return gain ? load(gain, group) : Columns{{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}};
   }
 
+  DEVICE void store(float* row, u32 group) const {
+    float4* halves = reinterpret_cast<float4*>(row) + 2 * group;
+    halves[0] = {at[0], at[1], at[2], at[3]};
+    halves[1] = {at[4], at[5], at[6], at[7]};
+  }
+
   DEVICE float squares() const {
     auto four = [&](u32 i) {
       return (at[i] * at[i] + at[i + 1] * at[i + 1]) + (at[i + 2] * at[i + 2] + at[i + 3] * at[i + 3]);
@@ -28,9 +34,7 @@ struct Columns {
 // Writes a group of the residual, and starts any next norm, whose `gains` these are.
 DEVICE void write_stream(const Context& c, u32 row, u32 group, const Columns& x, const Columns& gains) {
   const Stream& op = c.task.stream;
-  float4* out = c.row_of<float4>(op.residual, row) + 2 * group;
-  out[0] = {x.at[0], x.at[1], x.at[2], x.at[3]};
-  out[1] = {x.at[4], x.at[5], x.at[6], x.at[7]};
+  x.store(c.row_of<float>(op.residual, row), group);
   if (!op.next.scaled.pitch) return;
   auto pair = [&](u32 i) { return pack_bf16(x.at[i] * gains.at[i], x.at[i + 1] * gains.at[i + 1]); };
   *reinterpret_cast<uint4*>(c.input_at(op.next.scaled, row, 8 * group)) = {pair(0), pair(2), pair(4), pair(6)};
@@ -57,6 +61,18 @@ DEVICE bool run_embed(const Context& c) {
   return true;
 }
 
+// Calls with no barrier between them must alternate their `turn`.
+DEVICE float sum_of_consumers(float sum, u32 turn) {
+  float* sums = shared().work.squares[turn];
+  sum = warp_sum(sum);
+  if (lane_id() == 0) sums[warp_id()] = sum;
+  consumers_meet();
+  float total = 0.f;
+#pragma unroll
+  for (u32 warp = 0; warp < WARPS; warp++) total += sums[warp];
+  return total;
+}
+
 // 1 / rms of a run of the branch. Every task of the run works it out, in the same order, which spares a hand-over.
 DEVICE float inverse_rms(const Stream& op, const float* run, u32 turn) {
   constexpr u32 AT_ONCE = 3;
@@ -71,14 +87,7 @@ DEVICE float inverse_rms(const Stream& op, const float* run, u32 turn) {
 #pragma unroll
     for (u32 i = 0; i < AT_ONCE; i++) sum += groups[i].squares();
   }
-  float* sums = shared().work.squares[turn];
-  sum = warp_sum(sum);
-  if (lane_id() == 0) sums[warp_id()] = sum;
-  consumers_meet();
-  float total = 0.f;
-#pragma unroll
-  for (u32 warp = 0; warp < WARPS; warp++) total += sums[warp];
-  return rsqrtf(__fdividef(total, float(op.width)) + op.eps);
+  return rsqrtf(__fdividef(sum_of_consumers(sum, turn), float(op.width)) + op.eps);
 }
 
 // A thread has one group, so a task has at most 2,048 columns.

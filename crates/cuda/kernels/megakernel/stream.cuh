@@ -167,6 +167,8 @@ DEVICE constexpr Streams streams(Kind kind) {
     case PICK:
     case EMBED:
     case ROUTE:
+    case PAIR:
+    case CARRY:
     case END: return Streams::NOTHING;
   }
   __builtin_unreachable();

@@ -4,18 +4,24 @@
 
 constexpr u32 THREADS = Extent::THREADS;
 
-// 1 over the root mean square of `width` numbers, by a whole block with a float of shared memory for each warp.
-DEVICE float inverse_rms(const float* x, u32 width, float eps) {
+// 1 over the root mean square of `width` numbers, whose pieces `load(column)` gives, by a whole block with a float of
+// shared memory for each warp.
+template <class Load>
+DEVICE float inverse_rms_of(Load load, u32 width, float eps) {
   constexpr u32 WARPS = ROW_THREADS / 32;
   float* sums = reinterpret_cast<float*>(dynamic_shared());
   float squares = 0.f;
 #pragma unroll 2
   for (u32 column = threadIdx.x * PIECE; column < width; column += ROW_THREADS * PIECE)
-    squares = add_squares(load_piece(x + column), squares);
+    squares = add_squares(load(column), squares);
   squares = warp_sum(squares);
   if (lane_id() == 0) sums[warp_id()] = squares;
   __syncthreads();
   return rsqrtf(__fdividef(warp_sum<WARPS>(sums[lane_id() % WARPS]), float(width)) + eps);
+}
+
+DEVICE float inverse_rms(const float* x, u32 width, float eps) {
+  return inverse_rms_of([&](u32 column) { return load_piece(x + column); }, width, eps);
 }
 
 // Calls visit(column, piece) for this thread's pieces of the RMSNorm of `x`, or with no gain of `x` itself. The second
@@ -55,6 +61,42 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 12) add_branch(const A
 #pragma unroll
     for (u32 i = 0; i < PIECE; i++) sum.at[i] = (sum.at[i] + p.scale * x.at[i]) * stream_scale;
     store_piece(residual + column, sum);
+  });
+}
+
+// `x` times `scale`, and then times any gain.
+DEVICE Piece scaled(Piece x, float scale, const float* gain, u32 column) {
+  const Piece gains = gain ? load_piece(gain + column) : Piece{{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}};
+#pragma unroll
+  for (u32 i = 0; i < PIECE; i++) x.at[i] = x.at[i] * scale * gains.at[i];
+  return x;
+}
+
+// A block for each half of each row.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) pair_rows(const Pair p) {
+  await_earlier_kernels();
+  const u32 row = blockIdx.x / 2;
+  const bool hidden = blockIdx.x % 2;
+  const float* x = !hidden ? p.embedded.row(row) : row == 0 ? p.first : p.residual.row(row - 1);
+  // The residual needs the model's final norm first.
+  const float* final_gain = hidden && row > 0 ? p.gains[2] : nullptr;
+  const float final_scale = final_gain ? inverse_rms(x, p.width, p.eps[2]) : 1.f;
+  __syncthreads();
+  auto load = [&](u32 column) { return x ? scaled(load_piece(x + column), final_scale, final_gain, column) : Piece{}; };
+  const float scale = inverse_rms_of(load, p.width, hidden ? p.eps[1] : p.eps[0]);
+  const float* gain = hidden ? p.gains[1] : p.gains[0];
+  bf16* out = p.out.row(row) + hidden * p.width;
+#pragma unroll 1
+  for (u32 column = threadIdx.x * PIECE; column < p.width; column += ROW_THREADS * PIECE)
+    store_piece(out + column, scaled(load(column), scale, gain, column));
+}
+
+// One block.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) carry_row(const Carry p) {
+  await_earlier_kernels();
+  each_normed_piece(p.residual, p.width, p.gain, p.eps, [&](u32 column, const Piece& x) {
+    store_piece(p.hidden[0] + column, x);
+    store_piece(p.hidden[1] + column, x);
   });
 }
 

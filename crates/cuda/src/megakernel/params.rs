@@ -40,8 +40,10 @@ shared_struct! {
         /// The kernel updates this and the next.
         token: u32,
         finished: u32,
-        unused: u32,
+        check_count: u32,
         state: u64 as "char*",
+        /// In a draft's launch, the rows of the next launch that take its first `check_count` picks.
+        checks: u64 as "Row*",
     }
 
     /// Zero at launch. Its parts have cache lines of their own.

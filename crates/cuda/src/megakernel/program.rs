@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod footprint;
+mod round;
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -173,24 +174,44 @@ impl Program {
         trace: Option<&mut Vec<Span>>,
         on_step: OnStep<'_>,
     ) -> Result<(), Error> {
-        assert!((1..=self.plan.target.rows).contains(&launch.rows.len()) && (1..=MAX_STEPS).contains(&launch.steps));
-        launch.verify_pages(&self.plan.graph)?;
-        self.bind(weights)?;
-        let span_count = TRACED_STEPS * self.plan.tasks.len();
-        let new_spans = || DeviceBuffer::zeroed(&self.device, span_count * size_of::<params::Span>(), "the trace");
-        let spans = trace.is_some().then(new_spans).transpose()?;
-        let trace_address = spans.as_ref().map_or(0, DeviceBuffer::address);
-        let params = Params { trace: trace_address, ..self.params(cache, launch, mailbox)? };
+        let spans = trace.is_some().then(|| self.new_spans()).transpose()?;
+        let params = self.params(weights, cache, launch, mailbox, &[])?;
+        self.start(params, spans.as_ref())?;
+        self.finish(launch, mailbox, on_step)?;
+        self.append_spans(trace, spans)
+    }
+
+    fn new_spans(&self) -> Result<DeviceBuffer, Error> {
+        DeviceBuffer::zeroed(
+            &self.device,
+            TRACED_STEPS * self.plan.tasks.len() * size_of::<params::Span>(),
+            "the trace",
+        )
+    }
+
+    fn append_spans(&self, trace: Option<&mut Vec<Span>>, spans: Option<DeviceBuffer>) -> Result<(), Error> {
+        if let (Some(trace), Some(spans)) = (trace, spans) {
+            trace.extend(self.spans(&spans.read(0, TRACED_STEPS * self.plan.tasks.len())?));
+        }
+        Ok(())
+    }
+
+    /// Queues the launch whose `params` were made last.
+    fn start(&mut self, params: Params, spans: Option<&DeviceBuffer>) -> Result<(), Error> {
+        let params = Params { trace: spans.map_or(0, DeviceBuffer::address), ..params };
         // SAFETY: `Params` is the kernel's parameter. The plan is verified, its tasks name this scratch and these
         // weights, and `upload_rows` checked the tokens and pages. Every buffer waits for the stream before it is freed.
         unsafe {
             match (&mut self.phases, &self.queues) {
-                (Some(phases), _) => phases.launch(&self.kernel, &params)?,
-                (None, Some(_)) => self.kernel.launch_cooperative(self.workers, &params)?,
-                (None, None) => self.kernel.launch(self.workers, &params)?,
+                (Some(phases), _) => phases.launch(&self.kernel, &params),
+                (None, Some(_)) => self.kernel.launch_cooperative(self.workers, &params),
+                (None, None) => self.kernel.launch(self.workers, &params),
             }
         }
+    }
 
+    /// Returns once the stream is idle.
+    fn finish(&self, launch: &Launch<'_>, mailbox: Option<&Mailbox>, on_step: OnStep<'_>) -> Result<(), Error> {
         for step in 0..launch.steps {
             let Some(tokens) = self.wait_for_step(launch, step, mailbox)? else {
                 self.check_stall()?;
@@ -204,15 +225,23 @@ impl Program {
         }
         let experts_read = self.experts_read.words()[0].swap(0, Ordering::Acquire);
         self.device.experts_read.fetch_add(experts_read.into(), Ordering::Relaxed);
-        if let (Some(trace), Some(spans)) = (trace, spans) {
-            trace.extend(self.spans(&spans.read(0, span_count)?));
-        }
         Ok(())
     }
 
-    /// Uploads a launch's rows, and clears what the last one left.
-    fn params(&mut self, cache: &Cache, launch: &Launch<'_>, mailbox: Option<&Mailbox>) -> Result<Params, Error> {
-        let [rows, stops, pages] = self.upload_rows(cache, launch)?;
+    /// Uploads a launch's rows, and clears what the last one left. A draft's rows each have the address and the count
+    /// of their [`checks`](params::Row::checks).
+    fn params(
+        &mut self,
+        weights: &Weights,
+        cache: &Cache,
+        launch: &Launch<'_>,
+        mailbox: Option<&Mailbox>,
+        checks: &[(u64, usize)],
+    ) -> Result<Params, Error> {
+        assert!((1..=self.plan.target.rows).contains(&launch.rows.len()) && (1..=MAX_STEPS).contains(&launch.steps));
+        launch.verify_pages(&self.plan.graph)?;
+        self.bind(weights)?;
+        let [rows, stops, pages] = self.upload_rows(cache, launch, checks)?;
         self.state.clear()?;
         self.results.bytes_mut().fill(0xff);
         self.fault.bytes_mut().fill(0xff);
@@ -271,7 +300,7 @@ impl Program {
     }
 
     /// Returns the addresses of the rows, the stop tokens and the page tables. The tables grow, so they come last.
-    fn upload_rows(&mut self, cache: &Cache, launch: &Launch<'_>) -> Result<[u64; 3], Error> {
+    fn upload_rows(&mut self, cache: &Cache, launch: &Launch<'_>, checks: &[(u64, usize)]) -> Result<[u64; 3], Error> {
         let mut rows = Vec::new();
         let mut pages = Vec::new();
         let mut stops = Vec::new();
@@ -295,6 +324,9 @@ impl Program {
             let used = &row.pages[..(row.position + launch.steps).div_ceil(PAGE_POSITIONS) * self.cache.groups];
             pages.extend(used.iter().map(|&page| cache.page_address(page)));
             stops.extend(row.stops.iter().map(|token| token.0));
+        }
+        for (row, &(address, count)) in rows.iter_mut().zip(checks) {
+            (row.checks, row.check_count) = (address, count as u32);
         }
         // The tables start on 8 bytes.
         stops.resize(stops.len().next_multiple_of(2), 0);

@@ -44,6 +44,8 @@ shared_enum! {
         Embed,
         Routed,
         Route,
+        Pair,
+        Carry,
         /// Follows a worker's last task. It stays the last kind.
         End,
     }
@@ -75,6 +77,8 @@ shared_enum! {
         SoftCaps,
         ValueNorm,
         Windows,
+        /// [`Kind::Pair`], [`Kind::Carry`] and a pick that feeds a check.
+        Mtp,
     }
 }
 
@@ -321,6 +325,27 @@ bodies! {
             activation: u8 as "Activation",
             combines: u8,
             accumulates: u8,
+        }
+    }
+
+    /// `Pair` writes one half of an MTP layer's input, and `Carry` the hidden states.
+    hidden: Hidden {
+        operands {
+            /// Of the norm that `Pair` writes.
+            gain: u64 as "const float*",
+            /// Of the norm that makes a hidden state of `input`. It is null if that is the embedding, or absent.
+            final_gain: u64 as "const float*",
+            /// Bytes to the hidden state that `Pair` reads, or to the two that `Carry` writes, which may be the same.
+            state_offsets: [u64; 2],
+            input: Matrix,
+            out: Matrix,
+            /// Where the half starts: 0 for the embedding's.
+            column: u32,
+            eps: f32,
+            final_eps: f32,
+            width: u32,
+        }
+        constants {
         }
     }
 

@@ -41,6 +41,7 @@ fn target_for(workers: usize, rows: usize) -> Target {
         split_kv: Some(SplitKv { tasks: ATTENTION_TASKS, heads_per_task: WARPS, max_splits: MAX_SPLITS }),
         expert_slots: if rows == 1 { MAX_CHOSEN } else { BATCH_SHARES },
         fold_experts: true,
+        draft: None,
         stage: false,
         split: Split::Off,
         workers: Some(workers),
@@ -94,6 +95,7 @@ pub fn tiles(plan: &Plan, step: &Step) -> Vec<Tile> {
         StepKind::Merge { spec, .. } => spread(head_groups(spec.heads).map(|span| (0, span)).collect()),
         StepKind::Scan { .. } => by_row(cut(spans[0], workers / rows, WARPS).collect()),
         StepKind::Embed { .. } | StepKind::Join { .. } | StepKind::Pick { .. } => by_row(cut(1, 1, 1).collect()),
+        StepKind::Pair(_) | StepKind::Carry(_) => spread((0..spans.len()).map(|part| (part, 0..1)).collect()),
         StepKind::Glu { .. } => spread(cut(spans[0], workers, 32 * WARPS).map(|span| (0, span)).collect()),
         // A row may go on from the state of the one before it, so these two take all rows.
         StepKind::Conv { .. } => {
@@ -150,7 +152,7 @@ fn suits_its_kernel(plan: &Plan, step: &Step, Tile { rows, span, .. }: &Tile) ->
         StepKind::Linear(_) => all_rows && span.start % COLUMN_GROUP == 0,
         StepKind::Conv { .. } | StepKind::Delta(_) | StepKind::Pack { .. } | StepKind::Route(_) => all_rows,
         StepKind::Routed(routed) => all_rows && span.start % pair_columns(routed) == 0,
-        StepKind::Embed { .. } | StepKind::Join { .. } => true,
+        StepKind::Embed { .. } | StepKind::Join { .. } | StepKind::Pair(_) | StepKind::Carry(_) => true,
         StepKind::AddBranch(_) => span.start % COLUMN_GROUP == 0 && span.len() <= BRANCH_COLUMNS,
         StepKind::Rope { .. } => span.len() == 1,
         StepKind::Attend(attend) => {

@@ -132,6 +132,7 @@ impl Variant {
             }
             StepKind::Rope { rope, .. } => self.provide_for_rope(rope),
             StepKind::AddBranch(_) => self.need(Feature::Branches, true),
+            StepKind::Pair(_) | StepKind::Carry(_) => self.need(Feature::Mtp, true),
             StepKind::Glu { activation, .. } => self.gate_activations |= activation::bit(*activation),
             StepKind::Embed { .. }
             | StepKind::Norm { .. }
@@ -192,7 +193,7 @@ pub fn variants(arch: Arch, all: bool) -> Vec<Source> {
         ..variant
     };
     let gate_activations = activation::bit(Activation::Sigmoid);
-    let qwen3_5 = Variant { head_sizes: 1 << 4, key_words: 4, gate_activations, ..plain };
+    let qwen3_5 = with(Variant { head_sizes: 1 << 4, key_words: 4, gate_activations, ..plain }, &[Feature::Mtp]);
     let activations = activation::bit(Activation::GeluTanh);
     let gemma = with(
         Variant { head_sizes: 1 << 4 | 1 << 8, activations, constant_sets: 2 * CONSTANT_SETS, ..plain },

@@ -78,6 +78,8 @@ impl Glu {
 pub struct RowKernels {
     pub norm: Function,
     pub add_branch: Function,
+    pub pair: Function,
+    pub carry: Function,
     pub bias_f32: Function,
     pub bias_bf16: Function,
     pub rescale: Function,
@@ -103,6 +105,8 @@ impl RowKernels {
         Ok(Self {
             norm: load(&rows, c"rms_norm", BY_ROW)?,
             add_branch: load(&rows, c"add_branch", BY_ROW)?,
+            pair: load(&rows, c"pair_rows", BY_ROW)?,
+            carry: load(&rows, c"carry_row", BY_ROW)?,
             bias_f32: load(&rows, c"bias_f32", STREAMING)?,
             bias_bf16: load(&rows, c"bias_bf16", STREAMING)?,
             rescale: load(&rows, c"rescale", STREAMING)?,
@@ -176,6 +180,8 @@ impl Kernels {
                 | StepKind::Conv { .. }
                 | StepKind::Delta(_)
                 | StepKind::GatedNorm { .. }
+                | StepKind::Pair(_)
+                | StepKind::Carry(_)
                 | StepKind::Stage { .. }
                 | StepKind::Pack { .. }
                 | StepKind::Help(_)

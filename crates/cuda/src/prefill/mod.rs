@@ -9,6 +9,7 @@ mod jobs;
 pub mod kernels;
 mod lanes;
 mod linear;
+mod mtp;
 pub mod params;
 mod recurrent;
 mod steps;
@@ -51,6 +52,7 @@ pub fn target(graph: &Graph, rows: usize) -> Target {
         split_kv: None,
         expert_slots: 1,
         fold_experts: false,
+        draft: None,
         stage: true,
         split: Split::Off,
         workers: None,
@@ -134,6 +136,7 @@ impl Program {
             self::target(&plan.graph, target.rows)
         };
         assert!(target == Target { split: target.split, ..own }, "the plan was compiled for this back end");
+        assert!(!target.decode || !plan.graph.has_mtp(), "a model with staged weights has no MTP layer");
         let kernels = Kernels::load(device, &plan, weights)?;
         workspace.reserve(&plan, weights.layout())?;
         let buffer = |bytes| DeviceBuffer::zeroed(device, bytes, "a prompt chunk's activations");

@@ -75,6 +75,28 @@ header_of! {
         eps: f32,
     }
 
+    /// As [`soliton_plan::Pair`], for consecutive rows of one sequence.
+    struct Pair {
+        embedded: Matrix as "Matrix<const float>",
+        residual: Matrix as "Matrix<const float>",
+        out: Matrix as "Matrix<bf16>",
+        /// The hidden state before the first row. It is null at position 0.
+        first: u64 as "const float*",
+        /// Of the embedding, of the hidden state, and of the residual that gives one.
+        gains: [u64; 3] as "const float*",
+        eps: [f32; 3],
+        width: u32,
+    }
+
+    /// As [`soliton_plan::Carry`], for one row.
+    struct Carry {
+        residual: u64 as "const float*",
+        gain: u64 as "const float*",
+        hidden: [u64; 2] as "float*",
+        width: u32,
+        eps: f32,
+    }
+
     /// As [`soliton_plan::AddBranch`].
     struct AddBranch {
         branch: Matrix as "Matrix<const float>",

@@ -40,6 +40,8 @@ pub fn is_per_sequence(kind: &StepKind) -> bool {
         | StepKind::Attend(_)
         | StepKind::Conv { .. }
         | StepKind::Delta(_)
+        | StepKind::Pair(_)
+        | StepKind::Carry(_)
         | StepKind::Scan { .. }
         | StepKind::Pick { .. } => true,
         StepKind::Embed { .. }
@@ -66,6 +68,8 @@ pub fn is_lasting(kind: &StepKind) -> bool {
         StepKind::Rope { rope, .. } => rope.append.is_some(),
         StepKind::Conv { .. }
         | StepKind::Delta(_)
+        | StepKind::Pair(_)
+        | StepKind::Carry(_)
         | StepKind::Pack { .. }
         | StepKind::Help(_)
         | StepKind::Join { .. } => true,
@@ -123,6 +127,8 @@ impl Pass<'_> {
             StepKind::GatedNorm { input, head_dim, norm, gates, column, out } => {
                 self.gated_norm(input, head_dim, norm, self.columns(Columns { buffer: gates, column }), out)
             }
+            StepKind::Pair(ref pair) => self.pair(pair),
+            StepKind::Carry(carry) => self.carry(carry),
             StepKind::Stage { ref weights } => {
                 workspace.stage(self.weights, weights, step.slot.expect("a stage has a slot"))
             }

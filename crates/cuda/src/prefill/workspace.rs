@@ -92,6 +92,8 @@ impl Sizes {
                 | StepKind::Merge { .. }
                 | StepKind::Conv { .. }
                 | StepKind::GatedNorm { .. }
+                | StepKind::Pair(_)
+                | StepKind::Carry(_)
                 | StepKind::Pack { .. }
                 | StepKind::Help(_)
                 | StepKind::Join { .. }

@@ -101,6 +101,8 @@ impl<'a> Tape<'a> {
                 | Op::Scale { .. }
                 | Op::ScaleBy { .. }
                 | Op::SoftCap { .. }
+                | Op::Concat { .. }
+                | Op::Hidden
                 | Op::Columns { .. } => panic!("{op:?} has no gradient"),
                 Op::Add { a, b } => ops::pointwise(of(a), of(b), |a, b| (a + b, [1.0, 1.0])),
             };

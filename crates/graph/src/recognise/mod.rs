@@ -3,7 +3,7 @@
 mod experts;
 
 use crate::blocks::{
-    Attention, Block, Body, Decoder, Embedding, GatedDelta, Head, KeyValue, LayerInputs, Projection, RmsNorm,
+    Attention, Block, Body, Decoder, Embedding, GatedDelta, Head, KeyValue, LayerInputs, Mtp, Projection, RmsNorm,
 };
 use crate::{Activation, Graph, Op, RotaryId, Value};
 
@@ -37,16 +37,42 @@ struct Recogniser<'a> {
 
 impl Recogniser<'_> {
     fn decoder(mut self) -> Result<Decoder> {
-        let (head, mut stream) = self.head()?;
+        let (head, blocks, stream) = self.trunk(self.graph.logits())?;
+        let embedding = self.embedding(stream)?;
+        let layer_inputs = self.layer_inputs.map(|value| self.layer_inputs(value, stream)).transpose()?;
+        let mtp = self.graph.mtp_logits().map(|logits| self.mtp(logits)).transpose()?;
+        Ok(Decoder { width: self.graph.width(stream), embedding, layer_inputs, blocks, head, mtp })
+    }
+
+    /// The head and the blocks that lead to `logits`, and the start of their stream.
+    fn trunk(&mut self, logits: Value) -> Result<(Head, Vec<Block>, Value)> {
+        let (head, mut stream) = self.head(logits)?;
         let mut blocks = Vec::new();
         while let Some((block, before)) = self.block(stream)? {
             blocks.push(block);
             stream = before;
         }
         blocks.reverse();
-        let embedding = self.embedding(stream)?;
-        let layer_inputs = self.layer_inputs.map(|value| self.layer_inputs(value, stream)).transpose()?;
-        Ok(Decoder { width: self.graph.width(stream), embedding, layer_inputs, blocks, head })
+        Ok((head, blocks, stream))
+    }
+
+    fn mtp(&mut self, logits: Value) -> Result<Mtp> {
+        let (head, blocks, stream) = self.trunk(logits)?;
+        let blocks = match blocks[..] {
+            [
+                first @ Block { body: Body::Attention(Attention { append: Some(_), .. }), .. },
+                second @ Block { body: Body::Ffn { .. } | Body::Experts(_), .. },
+            ] => [first, second],
+            _ => return unrecognised(logits, "the head of one attention layer"),
+        };
+        let (pair, projection) = self.linear(stream)?;
+        let Op::Concat { a, b } = *self.graph.op(pair) else { return unrecognised(pair, "two values side by side") };
+        let (embedded, Some(embedding_norm)) = self.row_norm(a) else { return unrecognised(a, "a norm") };
+        let (hidden, Some(hidden_norm)) = self.row_norm(b) else { return unrecognised(b, "a norm") };
+        if *self.graph.op(hidden) != Op::Hidden {
+            return unrecognised(hidden, "the hidden state");
+        }
+        Ok(Mtp { embedding: self.embedding(embedded)?, embedding_norm, hidden_norm, projection, blocks, head })
     }
 
     // Each of these four peels an optional op off a value, and returns what was under it.
@@ -117,10 +143,10 @@ impl Recogniser<'_> {
     }
 
     /// The head, and the stream that it reads.
-    fn head(&self) -> Result<(Head, Value)> {
-        let (value, cap) = match *self.graph.op(self.graph.logits()) {
+    fn head(&self, logits: Value) -> Result<(Head, Value)> {
+        let (value, cap) = match *self.graph.op(logits) {
             Op::SoftCap { x, cap } => (x, Some(cap)),
-            _ => (self.graph.logits(), None),
+            _ => (logits, None),
         };
         let (value, scale) = self.scale(value);
         let (value, projection) = self.linear(value)?;

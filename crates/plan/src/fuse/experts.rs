@@ -76,14 +76,14 @@ impl Fuser<'_> {
     }
 
     /// Takes out the steps that `add` adds.
-    fn apart<T>(&mut self, add: impl FnOnce(&mut Self) -> T) -> (T, Vec<Step>) {
+    pub(super) fn apart<T>(&mut self, add: impl FnOnce(&mut Self) -> T) -> (T, Vec<Step>) {
         let start = self.steps.len();
         let result = add(self);
         (result, self.steps.split_off(start))
     }
 
     /// The first phases of all the chains make one phase, their second phases the next, and so on.
-    fn side_by_side(&mut self, chains: [Vec<Step>; 3]) {
+    pub(super) fn side_by_side<const N: usize>(&mut self, chains: [Vec<Step>; N]) {
         let mut chains = chains.each_ref().map(|steps| steps.chunk_by(|_, next| next.beside));
         loop {
             let mut phase: Vec<_> = chains.iter_mut().filter_map(Iterator::next).flatten().cloned().collect();

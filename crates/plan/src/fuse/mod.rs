@@ -1,6 +1,7 @@
 //! Turns a graph's blocks into steps.
 
 mod experts;
+mod mtp;
 
 use soliton_graph::blocks::{
     Attention, Block, Body, Decoder, Embedding, GatedDelta, Head, LayerInputs, Projection, RmsNorm,
@@ -62,6 +63,11 @@ pub(crate) fn fuse(graph: &Graph, target: &Target) -> Result<(Vec<Step>, Vec<Buf
     };
 
     fuser.buffer(Element::F32, decoder.width);
+    if let Some(tokens) = target.draft {
+        assert!(target.decode && target.split == Split::Off, "guesses are decoded, with no helper");
+        fuser.draft(&decoder.mtp.expect("a draft's graph has an MTP layer"), tokens);
+        return Ok((fuser.steps, fuser.buffers));
+    }
     let halves: &[Rows] =
         if target.split == Split::Wavefront { &[Rows::FirstHalf, Rows::SecondHalf] } else { &[Rows::All] };
     let mut passes = Vec::new();
@@ -75,7 +81,9 @@ pub(crate) fn fuse(graph: &Graph, target: &Target) -> Result<(Vec<Step>, Vec<Buf
         }
     }
     let trunk = fuser.steps.len();
-    fuser.head(decoder.head);
+    fuser.head(decoder.head, graph.vocab(), |fuser| {
+        decoder.mtp.iter().for_each(|mtp| fuser.keep_mtp_current(mtp, decoder.head.norm));
+    });
     let head = fuser.steps.split_off(trunk);
     passes.push(fuser.take_segments());
     Ok(([split::arrange(graph, target, passes), head].concat(), fuser.buffers))
@@ -83,6 +91,9 @@ pub(crate) fn fuse(graph: &Graph, target: &Target) -> Result<(Vec<Step>, Vec<Buf
 
 /// Kernels take whole groups of columns.
 fn refuse_unaligned_inputs(graph: &Graph, decoder: &Decoder) -> Result<(), PlanError> {
+    if !graph.hidden_width().is_multiple_of(COLUMN_GROUP) {
+        return Err(PlanError::Unsupported(format!("the width of an MTP layer is not a multiple of {COLUMN_GROUP}")));
+    }
     let run = decoder.layer_inputs.map(|inputs| graph.weight(inputs.norm.gain).columns);
     let start = |block: &Block| if let Body::LayerInput { column, .. } = block.body { Some(column) } else { None };
     if decoder.blocks.iter().filter_map(start).chain(run).all(|columns| columns.is_multiple_of(COLUMN_GROUP)) {
@@ -310,10 +321,9 @@ impl Fuser<'_> {
         out
     }
 
-    fn attention(&mut self, input: Input, projections: &[Projection], body: Attention) -> BufferId {
+    /// Projects the input. Returns what finishes its heads, and where the last projection starts.
+    fn qkv(&mut self, input: Input, projections: &[Projection], body: Attention) -> (Rope, usize) {
         let Attention { spec, query_norm, rotary, .. } = body;
-        let heads = spec.heads;
-        let width = heads.query * heads.dim;
         let (qkv, columns) = self.project("qkv", input, projections);
         let append = body.append.map(|append| Append {
             layer: spec.layer,
@@ -322,14 +332,25 @@ impl Fuser<'_> {
             key_norm: append.key_norm,
             value_norm: append.value_norm,
         });
+        (Rope { heads: spec.heads, qkv, query_norm, rotary, append }, columns[columns.len() - 1])
+    }
 
-        let rope = Rope { heads, qkv, query_norm, rotary, append };
+    /// Returns the finished queries.
+    fn rope(&mut self, rope: Rope) -> BufferId {
+        let queries = self.buffer(self.target.activations, rope.heads.query * rope.heads.dim);
+        self.push("rope", StepKind::Rope { rope, queries });
+        queries
+    }
+
+    fn attention(&mut self, input: Input, projections: &[Projection], body: Attention) -> BufferId {
+        let spec = body.spec;
+        let heads = spec.heads;
+        let width = heads.query * heads.dim;
+        let (rope, gate_column) = self.qkv(input, projections, body);
         let queries = if self.target.fold_rope.is_some_and(|limits| limits.admit(heads)) {
             Queries::Folded(rope)
         } else {
-            let queries = self.buffer(self.target.activations, width);
-            self.push("rope", StepKind::Rope { rope, queries });
-            Queries::Ready(queries)
+            Queries::Ready(self.rope(rope))
         };
 
         let out = self.buffer(self.target.activations, width);
@@ -345,20 +366,27 @@ impl Fuser<'_> {
             self.push("attend", StepKind::Attend(Attend { spec, queries, out: AttendOut::Whole(out) }));
         }
         if let Some((_, activation)) = body.gate {
-            let gate = Columns { buffer: qkv, column: columns[columns.len() - 1] };
+            let gate = Columns { buffer: rope.qkv, column: gate_column };
             self.push("gate", StepKind::Glu { activation, gate, up: Columns { buffer: out, column: 0 }, out });
         }
         out
     }
 
-    fn head(&mut self, head: Head) {
+    /// Picks among the first `tokens`. The steps of `meanwhile` have all rows, and run beside the head's.
+    fn head(&mut self, head: Head, tokens: usize, meanwhile: impl FnOnce(&mut Self)) {
+        self.rows = Rows::All;
+        let ((), other_steps) = self.apart(meanwhile);
         self.rows = Rows::Outputs;
         let input = self.read(RESIDUAL, Some(head.norm));
-        let part = self.part(head.projection);
+        let part = Part { width: tokens, ..self.part(head.projection) };
         let logits = self.buffer(Element::F32, part.width);
         let summaries = self.buffer(Element::F32, part.width.div_ceil(SEGMENT) * SEGMENT_WORDS);
-        self.linear("head", input, vec![part], head.scale, head.cap.map_or(Epilogue::Store, Epilogue::SoftCap), logits);
-        self.push("scan", StepKind::Scan { logits, summaries });
+        let ((), own_steps) = self.apart(|fuser| {
+            let epilogue = head.cap.map_or(Epilogue::Store, Epilogue::SoftCap);
+            fuser.linear("head", input, vec![part], head.scale, epilogue, logits);
+            fuser.push("scan", StepKind::Scan { logits, summaries });
+        });
+        self.side_by_side([own_steps, other_steps]);
         self.push("pick", StepKind::Pick { logits, summaries });
     }
 }

@@ -24,6 +24,7 @@ pub const DECODE: Target = Target {
     split_kv: Some(SplitKv::fixed(2)),
     expert_slots: 4,
     fold_experts: false,
+    draft: None,
     stage: false,
     split: Split::Off,
     workers: Some(4),

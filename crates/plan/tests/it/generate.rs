@@ -78,6 +78,7 @@ pub fn plan(seed: u64, pieces: usize) -> Verified {
         split_kv: dice.pick(&[None, Some(1), Some(2), Some(3)]).map(SplitKv::fixed),
         expert_slots: 3,
         fold_experts: decode && seed.is_multiple_of(2),
+        draft: None,
         stage: workers.is_none() && !dice.one_in(3),
         split: dice.pick(&[Split::Off, Split::Plain, if decode { Split::Plain } else { Split::Wavefront }]),
         workers,

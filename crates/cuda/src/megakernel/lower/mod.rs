@@ -1,6 +1,7 @@
 //! Fills a plan's slots with addresses, giving the tasks that the kernel reads.
 
 mod experts;
+mod mtp;
 
 use std::f32::consts::LOG2_E;
 
@@ -45,6 +46,8 @@ impl Lowering<'_> {
             | StepKind::Conv { .. }
             | StepKind::Delta(_)
             | StepKind::GatedNorm { .. }
+            | StepKind::Pair(_)
+            | StepKind::Carry(_)
             | StepKind::Stage { .. }
             | StepKind::Help(_)
             | StepKind::Scan { .. }
@@ -106,6 +109,8 @@ impl Lowering<'_> {
                 };
                 (Kind::GatedNorm, norm.into())
             }
+            StepKind::Pair(ref pair) => (Kind::Pair, self.pair(pair, part).into()),
+            StepKind::Carry(carry) => (Kind::Carry, self.carry(carry).into()),
             StepKind::Linear(ref linear) => (Kind::Linear, self.linear(linear, part).into()),
             StepKind::Rope { ref rope, queries } => {
                 (Kind::Rope, task::Attention { queries: self.matrix(queries), ..self.rope(rope) }.into())

@@ -170,6 +170,10 @@ impl Stepper for Bench {
                     let start = self.start_of(3 + row) + state::memory_offset(shape, id);
                     bytes.push(floats(start, state::memory_pitch(shape), columns));
                 }
+                Resource::Hidden => {
+                    let start = self.start_of(3 + row);
+                    bytes.push(start + state::hidden_offsets(graph)[0]..start + state::bytes(graph));
+                }
                 _ => {}
             }
         }
