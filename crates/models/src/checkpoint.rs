@@ -11,6 +11,7 @@ use crate::family::config::mistral::BETA;
 use crate::family::{self, Config};
 use crate::files::{self, CONFIG, GENERATION_CONFIG, TOKENIZER};
 use crate::layout::{self, Style};
+use crate::mtp::{self, Mtp};
 use crate::settings::Settings;
 use crate::text::TokenizerConfig;
 use crate::weights::{self, Weights};
@@ -49,6 +50,8 @@ pub struct Checkpoint {
     template: Result<ChatTemplate>,
     pub(crate) tokenizer_config: TokenizerConfig,
     pub(crate) settings: Result<Settings>,
+    /// See [`Self::include_mtp`].
+    pub(crate) mtp: Option<Mtp>,
 }
 
 impl Checkpoint {
@@ -126,7 +129,7 @@ impl Checkpoint {
     }
 
     fn from_gguf(path: &Path) -> Result<Self> {
-        let gguf::Model { config, settings, weights, sampling, penalties, vocabulary, template } =
+        let gguf::Model { config, settings, weights, sampling, penalties, vocabulary, template, mtp } =
             gguf::Model::open(path)?;
         let (tokenizer, tokenizer_config, end_tokens) = match vocabulary {
             Some(found) => {
@@ -153,6 +156,7 @@ impl Checkpoint {
             template,
             tokenizer_config,
             settings,
+            mtp: Mtp::new(&config, move |config| Ok(layout::unpacked(config, Style::Gguf, mtp.open(config)?))),
         })
     }
 
@@ -184,6 +188,10 @@ impl Checkpoint {
             Err(Error::not_found(folder, format!("has no {TOKENIZER}; {remedy}")))
         };
 
+        let path = folder.to_owned();
+        let open_mtp = move |config: &Config| {
+            Ok(layout::unpacked(config, Style::Transformers, Arc::new(Weights::open_mtp(&path, config)?)))
+        };
         Ok(Self {
             name: folder.display().to_string(),
             family: config.family.name,
@@ -199,6 +207,7 @@ impl Checkpoint {
             template: ChatTemplate::find(folder, &tokenizer_config),
             tokenizer_config,
             settings: Ok(settings),
+            mtp: Mtp::new(&config, open_mtp),
         })
     }
 
@@ -244,6 +253,8 @@ impl Checkpoint {
             tokenizer: Err(no_text.clone()),
             template: Err(no_text),
             tokenizer_config: TokenizerConfig::default(),
+            mtp: Mtp::new(&config, move |config| Ok(Arc::new(random_weights(&config.graph(), format, format))))
+                .filter(|_| settings.value(mtp::LAYERS).is_some_and(|layers| layers != 0)),
             settings: Ok(settings),
         })
     }

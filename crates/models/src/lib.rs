@@ -17,6 +17,7 @@ mod interleaved;
 mod layout;
 mod locate;
 mod mapped;
+mod mtp;
 mod platform;
 mod quantise;
 mod rope;

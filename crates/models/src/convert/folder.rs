@@ -8,13 +8,12 @@ use soliton_graph::{Format, Sampling};
 
 use super::sink::Watcher;
 use super::to_safetensors;
-use crate::family::Config;
 use crate::family::config::gpt_oss::QUANTISATION;
 use crate::files::{self, CONFIG, GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS};
-use crate::{Checkpoint, Result};
+use crate::{Checkpoint, Result, mtp};
 
 pub fn write(checkpoint: &Checkpoint, folder: &Path, watcher: Watcher<'_>) -> Result<u64> {
-    let config = Config::from_settings(checkpoint.settings()?)?;
+    let config = super::config(checkpoint)?;
     let keeps_mxfp4 = config.family.storage.interleaved_experts && super::has_mxfp4_experts(checkpoint)?;
     let texts = texts(checkpoint, keeps_mxfp4)?;
     fs::create_dir(folder).map_err(|error| watcher.failed(error))?;
@@ -32,8 +31,10 @@ fn texts(checkpoint: &Checkpoint, keeps_mxfp4: bool) -> Result<Vec<(&'static str
     let ends = (!ends.is_empty()).then_some(ends);
 
     let mut config = checkpoint.settings()?.values().clone();
-    // Those layers are not written.
-    config.remove("mtp_num_hidden_layers");
+    config.remove(mtp::LAYERS);
+    if checkpoint.graph.has_mtp() {
+        config.insert(mtp::LAYERS.into(), 1.into());
+    }
     config.remove(QUANTISATION);
     if keeps_mxfp4 {
         let others = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"];

@@ -38,7 +38,7 @@ pub fn describe(
         ("vocab_size", config.vocab),
         ("hidden_size", config.width),
         ("intermediate_size", config.ffn),
-        ("num_hidden_layers", config.layers.len()),
+        ("num_hidden_layers", config.layers.len() + usize::from(config.with_mtp)),
         ("num_attention_heads", config.full.heads.query),
         ("num_key_value_heads", config.full.heads.kv),
         ("head_dim", config.full.heads.dim),

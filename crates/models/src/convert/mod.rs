@@ -17,6 +17,7 @@ use soliton_graph::{Format, Pairing, Recipe, WeightRole};
 
 use self::destination::Destination;
 use self::sink::Watcher;
+use crate::family::Config;
 use crate::{ChatTemplate, Checkpoint, Error, Result, Tokenizer};
 
 /// A conversion whose destination has been checked, so that a wrong one is known before a model is downloaded.
@@ -42,6 +43,7 @@ impl Conversion {
         if checkpoint.random_weights {
             tracing::warn!("{} is a bare config, so the weights are random: good only for benchmarks", checkpoint.name);
         }
+        checkpoint.include_any_mtp();
         // This comes first, since a quantised block may straddle two heads.
         let wanted = if self.destination.is_gguf() { Pairing::Tiled } else { Pairing::Grouped };
         checkpoint.weights = pairing::paired(&checkpoint, wanted);
@@ -71,6 +73,10 @@ impl Checkpoint {
         self.weights.check_files()?;
         written.map(drop)
     }
+}
+
+fn config(checkpoint: &Checkpoint) -> Result<Config> {
+    Ok(Config { with_mtp: checkpoint.graph.has_mtp(), ..Config::from_settings(checkpoint.settings()?)? })
 }
 
 /// The parts that a model can lack. One that is there but unusable is an error, since it would be lost.

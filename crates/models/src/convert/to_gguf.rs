@@ -14,7 +14,7 @@ use crate::layout::{self, Style};
 use crate::{Checkpoint, Result};
 
 pub fn write(checkpoint: &Checkpoint, recipe: Option<Recipe>, path: &Path, watcher: Watcher<'_>) -> Result<u64> {
-    let config = Config::from_settings(checkpoint.settings()?)?;
+    let config = super::config(checkpoint)?;
     let (specs, source) = (&layout::tensors(&config), layout::packed(&config, Style::Gguf, checkpoint.weights.clone()));
     let mut header = HeaderWriter::default();
     metadata::describe(&mut header, checkpoint, &config, recipe)?;
@@ -28,7 +28,7 @@ pub fn write(checkpoint: &Checkpoint, recipe: Option<Recipe>, path: &Path, watch
         // llama.cpp takes vectors only in f32.
         let format = if spec.role == WeightRole::Matrix { source.format(spec)? } else { Format::F32 };
         let shape: Vec<_> = layout::shape(spec, Style::Gguf, config.expert_count()).into_iter().rev().collect();
-        header.tensor(&tensor_name(config.family, &spec.name), &shape, format);
+        header.tensor(&tensor_name(&config, &spec.name), &shape, format);
     }
 
     let mut sink = Sink::create(path, &header.bytes(), header.data_bytes, watcher)?;

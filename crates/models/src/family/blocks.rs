@@ -28,20 +28,31 @@ pub fn head(g: &mut Graph, c: &Config, x: Value) -> Value {
 type Mixer = fn(&mut Graph, &Scope, &Config, LayerKind, Value) -> Value;
 
 /// Takes each position alone, with the weights in this scope.
-type FeedForward = fn(&mut Graph, &Scope, &Config, Value) -> Value;
+pub type FeedForward = fn(&mut Graph, &Scope, &Config, Value) -> Value;
 
 /// A whole model of pre-norm layers: `mixer`, then `feed_forward`, each added to the residual.
 pub fn pre_norm_model(g: &mut Graph, c: &Config, mixer: Mixer, feed_forward: FeedForward) {
     let mut x = embedding(g, c);
     for (w, kind) in layers(c) {
-        let h = g.rms_norm(x, w.get("input_layernorm"), c.eps);
-        let mixed = mixer(g, &w, c, kind, h);
-        x = g.add(x, mixed);
-        let h = g.rms_norm(x, w.get("post_attention_layernorm"), c.eps);
-        let fed = feed_forward(g, &w.get("mlp"), c, h);
-        x = g.add(x, fed);
+        x = pre_norm_layer(g, (&w, kind), c, mixer, feed_forward, x);
     }
     head(g, c, x);
+}
+
+pub fn pre_norm_layer(
+    g: &mut Graph,
+    (w, kind): (&Scope, LayerKind),
+    c: &Config,
+    mixer: Mixer,
+    feed_forward: FeedForward,
+    x: Value,
+) -> Value {
+    let h = g.rms_norm(x, w.get("input_layernorm"), c.eps);
+    let mixed = mixer(g, w, c, kind, h);
+    let x = g.add(x, mixed);
+    let h = g.rms_norm(x, w.get("post_attention_layernorm"), c.eps);
+    let fed = feed_forward(g, &w.get("mlp"), c, h);
+    g.add(x, fed)
 }
 
 pub fn project_qkv(g: &mut Graph, w: &Scope, c: &Config, x: Value, bias: bool) -> [Value; 3] {

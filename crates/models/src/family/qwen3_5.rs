@@ -27,6 +27,10 @@ pub const FAMILY: Family = Family {
             ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
             ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
             ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+            ("fc", "nextn.eh_proj"),
+            ("pre_fc_norm_embedding", "nextn.enorm"),
+            ("pre_fc_norm_hidden", "nextn.hnorm"),
+            ("norm", "nextn.shared_head_norm"),
         ],
         ..Storage::PLAIN
     },
@@ -42,6 +46,21 @@ pub const MOE: Family = Family {
     equations: |g, c| blocks::pre_norm_model(g, c, mixer, mixture),
     ..FAMILY
 };
+
+/// Adds the layer for multi-token prediction to the model's graph. transformers has none; these are llama.cpp's equations.
+pub fn add_mtp(g: &mut Graph, c: &Config) {
+    let w = Scope::root().get("mtp");
+    let feed_forward: blocks::FeedForward = if c.experts.is_some() { mixture } else { blocks::swiglu };
+    g.add_mtp(|g, hidden| {
+        let embedded = blocks::embedding(g, c);
+        let embedded = g.rms_norm(embedded, w.get("pre_fc_norm_embedding"), c.eps);
+        let hidden = g.rms_norm(hidden, w.get("pre_fc_norm_hidden"), c.eps);
+        let pair = g.concat(embedded, hidden);
+        let x = g.linear(pair, w.get("fc"), c.width, false);
+        let x = blocks::pre_norm_layer(g, (&w.get("layers").get(0), LayerKind::Full), c, mixer, feed_forward, x);
+        g.rms_norm(x, w.get("norm"), c.eps)
+    });
+}
 
 fn mixture(g: &mut Graph, w: &Scope, c: &Config, x: Value) -> Value {
     let routed = blocks::routed_swiglu(g, w, "gate", c, x);

@@ -5,6 +5,7 @@ pub mod architecture;
 pub mod config;
 pub mod factors;
 mod header;
+pub mod mtp;
 pub mod names;
 mod ollama;
 mod outline;

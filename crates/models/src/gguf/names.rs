@@ -2,7 +2,8 @@
 
 use soliton_graph::WeightSpec;
 
-use crate::family::{Config, Family};
+use crate::family::Config;
+use crate::mtp;
 
 pub const EMBEDDING: &str = "token_embd.weight";
 /// Absent if the head is tied to the embedding.
@@ -32,13 +33,14 @@ const MODULES: [(&str, &str); 18] = [
     ("mlp.experts.down_proj", "ffn_down_exps"),
 ];
 
-/// `model.layers.3.mlp.up_proj.weight` is `blk.3.ffn_up.weight`.
-pub fn tensor_name(family: &Family, name: &str) -> String {
+/// `model.layers.3.mlp.up_proj.weight` is `blk.3.ffn_up.weight`. An MTP layer is the block after the model's last.
+pub fn tensor_name(config: &Config, name: &str) -> String {
+    let in_mtp = name.strip_prefix(mtp::SCOPE).map(|rest| rest.strip_prefix("layers.0.").unwrap_or(rest));
     let (block, name) = match name.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
         Some((layer, rest)) => (format!("blk.{layer}."), rest),
-        None => (String::new(), name),
+        None => in_mtp.map_or((String::new(), name), |rest| (format!("blk.{}.", config.layers.len()), rest)),
     };
-    let renamed = family.storage.gguf_names.iter().chain(&MODULES).find_map(|(ours, theirs)| {
+    let renamed = config.family.storage.gguf_names.iter().chain(&MODULES).find_map(|(ours, theirs)| {
         let part = name.strip_prefix(ours).filter(|part| ["", ".weight", ".bias"].contains(part))?;
         Some(format!("{block}{theirs}{part}"))
     });

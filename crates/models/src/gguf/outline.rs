@@ -16,7 +16,7 @@ use crate::files::CONVERT_AGAIN;
 use crate::layout::{self, Style};
 use crate::mapped::Region;
 use crate::settings::Settings;
-use crate::{Error, Result};
+use crate::{Error, Result, mtp};
 
 /// Tensors of a block that some converters write as one, with the parts in the order of its outputs. In a recurrent
 /// block `attn_qkv` is a weight of its own.
@@ -72,18 +72,7 @@ impl Outline {
             return Err(own.unsupported(key, format!("only the size of a key head, {head_dim}, is supported")));
         }
 
-        let mut weights = HashMap::new();
-        let specs = layout::tensors(&config);
-        let name = |spec: &WeightSpec| names::tensor_name(config.family, &spec.name);
-        let shapes =
-            specs.iter().map(|spec| (name(spec), layout::shape(spec, Style::Gguf, config.expert_count()))).collect();
-        let mut unstacked = tensors.unstack(config.layers.len(), &shapes)?;
-        for spec in &specs {
-            let name = name(spec);
-            let place = unstacked.remove(&name).map_or_else(|| tensors.claim(&name, &shapes[&name]), Ok)?;
-            weights
-                .insert(spec.name.clone(), StoredTensor { interleaved: names::is_interleaved(&config, spec), ..place });
-        }
+        let weights = tensors.claim_all(&config, &layout::tensors(&config))?;
         tensors.drop_unused(&config, &own)?;
         let rope_factors = match architecture.rope_factors.filter(|_| tensors.unclaimed.contains_key(ROPE_FACTORS)) {
             Some(apply) => Some((tensors.claim(ROPE_FACTORS, &[head_dim / 2])?, apply)),
@@ -96,6 +85,15 @@ impl Outline {
         }
         Ok(Self { settings, config, weights, rope_factors })
     }
+}
+
+/// Where these parts of a file hold the MTP layer of a model with this config.
+pub fn mtp_places(parts: &[Header], config: &Config) -> Result<HashMap<String, StoredTensor>> {
+    let mut tensors = Tensors::gather(parts)?;
+    if !tensors.unclaimed.contains_key(&names::tensor_name(config, "mtp.fc.weight")) {
+        return Err(mtp::absent(parts[0].metadata.path()));
+    }
+    tensors.claim_all(config, &mtp::tensors(config))
 }
 
 impl StoredTensor {
@@ -133,10 +131,25 @@ impl<'a> Tensors<'a> {
         Ok(Self { parts, unclaimed })
     }
 
+    /// Gives their places by their own names.
+    fn claim_all(&mut self, config: &Config, specs: &[WeightSpec]) -> Result<HashMap<String, StoredTensor>> {
+        let name = |spec: &WeightSpec| names::tensor_name(config, &spec.name);
+        let shapes =
+            specs.iter().map(|spec| (name(spec), layout::shape(spec, Style::Gguf, config.expert_count()))).collect();
+        // An MTP layer is one block more.
+        let mut unstacked = self.unstack(config.layers.len() + 1, &shapes)?;
+        let place = |spec: &WeightSpec| {
+            let name = name(spec);
+            let place = unstacked.remove(&name).map_or_else(|| self.claim(&name, &shapes[&name]), Ok)?;
+            Ok((spec.name.clone(), StoredTensor { interleaved: names::is_interleaved(config, spec), ..place }))
+        };
+        specs.iter().map(place).collect()
+    }
+
     /// Those that the family does not read, and the blocks for multi-token prediction.
     fn drop_unused(&mut self, config: &Config, own: &Settings) -> Result<()> {
         for name in (config.family.storage.unused)(config) {
-            self.unclaimed.remove(&names::tensor_name(config.family, &name));
+            self.unclaimed.remove(&names::tensor_name(config, &name));
         }
         let layers = config.layers.len();
         let idle = layers..layers + own.count(PREDICTION_LAYERS, 0..=u32::MAX as usize)?.unwrap_or(0);

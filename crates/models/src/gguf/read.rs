@@ -5,6 +5,7 @@ use std::path::Path;
 use soliton_graph::{Penalties, Sampling};
 
 use super::header::Header;
+use super::mtp::Layer;
 use super::outline::Outline;
 use super::vocabulary::Vocabulary;
 use super::weights::Weights;
@@ -24,6 +25,7 @@ pub struct Model {
     pub penalties: Penalties,
     pub vocabulary: Option<Vocabulary>,
     pub template: Result<ChatTemplate>,
+    pub mtp: Layer,
 }
 
 impl Model {
@@ -42,6 +44,7 @@ impl Model {
         let vocabulary = Vocabulary::read(metadata, config.vocab)?;
         let no_tokens = TokenizerConfig::default();
         Ok(Self {
+            mtp: Layer::of(path, &files, &headers, &config),
             weights: Weights { files, places: weights, head_dim: config.full.heads.dim },
             sampling: generation::sampling(&config::generation(metadata), config.family.name)?,
             config,
@@ -63,7 +66,7 @@ pub fn check(headers: &[Header]) -> Result<()> {
     generation::sampling(&config::generation(metadata), model.family.name).map(drop)
 }
 
-fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
+pub(super) fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
     let map = |path: &Path| {
         let file = Region::map(path)?;
         let bytes = file.bytes();

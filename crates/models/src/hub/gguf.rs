@@ -43,6 +43,13 @@ pub fn pull(
         gguf::check(&files.iter().map(header).collect::<Result<Vec<_>>>()?)?;
     }
     files.iter().try_for_each(|file| download::fetch(client, repository, commit, file, progress))?;
+    let layer = gguf::mtp::choose(&quant.first, listing.files().filter(|file| quant::is_safe(file)));
+    if let Some(file) = layer
+        && gguf::mtp::is_lacking(&folder.join(&quant.first))?
+        && let Err(error) = download::fetch(client, repository, commit, file, progress)
+    {
+        tracing::warn!("{id} runs without its MTP layer until it is pulled again: {error}");
+    }
     if id.quant().is_none() {
         repository.remember_default(&quant.first)?;
     }

@@ -23,8 +23,6 @@ pub struct Quant {
 impl Quant {
     /// The models that `files` belong to.
     pub fn all<'a>(files: impl IntoIterator<Item = &'a str>) -> Vec<Self> {
-        let is_safe =
-            |file: &str| file.split('/').all(|step| !["", ".", ".."].contains(&step) && !step.contains(['\\', ':']));
         let models = files.into_iter().filter(|file| is_gguf_name(file) && is_safe(file) && !parts::is_accessory(file));
         let firsts: BTreeSet<String> = models.map(parts::first_part).collect();
         let labels: Vec<_> = firsts.iter().map(|first| label(&stem(first))).collect();
@@ -47,6 +45,11 @@ impl Quant {
         let (stem, tag) = (stem(&self.first), tag.to_uppercase());
         label(&stem).is_some_and(|label| label == tag) || stem == tag || self.first.to_uppercase() == tag
     }
+}
+
+/// Whether a file's name can be joined to a folder, and stay inside it.
+pub fn is_safe(file: &str) -> bool {
+    file.split('/').all(|step| !["", ".", ".."].contains(&step) && !step.contains(['\\', ':']))
 }
 
 pub fn is_gguf_name(file: &str) -> bool {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use super::cache::{Cached, Repository, files_under, link_target};
 use super::id::ModelId;
 use super::quant::{self, Quant};
+use crate::gguf::mtp;
 use crate::{Error, Result};
 
 pub struct Stored<'a> {
@@ -14,6 +15,8 @@ pub struct Stored<'a> {
     snapshots: Vec<PathBuf>,
     /// With those that lack a part.
     pub quants: Vec<Quant>,
+    /// MTP layers, which the models share. They count as the first one's, and go with the last.
+    layers: Vec<String>,
 }
 
 impl<'a> Stored<'a> {
@@ -26,7 +29,9 @@ impl<'a> Stored<'a> {
                 names.push(steps.collect::<Vec<_>>().join("/"));
             }
         }
-        Ok(Self { repository, snapshots, quants: Quant::all(names.iter().map(String::as_str)) })
+        let quants = Quant::all(names.iter().map(String::as_str));
+        names.retain(|name| mtp::layer_name(name).is_some());
+        Ok(Self { repository, snapshots, quants, layers: names })
     }
 
     /// The first part of the model that the hub would give for `id`, if that is known without asking.
@@ -45,7 +50,7 @@ impl<'a> Stored<'a> {
     }
 
     pub fn describe(&self, repository_id: &str, quant: &Quant) -> Cached {
-        let (whole, blobs) = (self.whole(quant), blobs(&self.links(quant)));
+        let (whole, blobs) = (self.whole(quant), blobs(&self.links(quant, quant.first == self.quants[0].first)));
         Cached {
             id: format!("{repository_id}:{}", quant.tag),
             bytes: blobs.iter().filter_map(|blob| blob.metadata().ok()).map(|blob| blob.len()).sum(),
@@ -57,7 +62,7 @@ impl<'a> Stored<'a> {
     /// Deletes `quant` from every revision. A blob stays if another file has the same bytes. What a blob is a link
     /// to is left to the caller.
     pub fn remove(&self, quant: &Quant) -> Result<()> {
-        let links = self.links(quant);
+        let links = self.links(quant, self.quants.len() == 1);
         let mut others = Vec::new();
         for snapshot in &self.snapshots {
             others.extend(files_under(snapshot)?.into_iter().filter(|path| !links.contains(path)));
@@ -81,8 +86,8 @@ impl<'a> Stored<'a> {
         firsts.max_by_key(|first| first.symlink_metadata().and_then(|link| link.modified()).ok())
     }
 
-    fn links(&self, quant: &Quant) -> Vec<PathBuf> {
-        let files = quant.files();
+    fn links(&self, quant: &Quant, with_layers: bool) -> Vec<PathBuf> {
+        let files = [&quant.files()[..], if with_layers { &self.layers } else { &[] }].concat();
         self.snapshots.iter().flat_map(|snapshot| files.iter().map(|file| snapshot.join(file))).collect()
     }
 }

@@ -16,12 +16,12 @@ use crate::interleaved::{Field, Projection};
 use crate::layout::{self, Style};
 use crate::mapped::Region;
 use crate::settings::Settings;
-use crate::{Error, Result};
+use crate::{Error, Result, mtp};
 
 const ONE_CHECKPOINT: &str = "check that config.json and the weights are from one checkpoint";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-/// The parts of a multimodal checkpoint that text does not need: images, sound and multi-token prediction.
+/// The parts of a multimodal checkpoint that the text model does not need: images, sound and multi-token prediction.
 const IDLE: [&str; 8] = [
     "model.visual.",
     "model.vision_tower.",
@@ -133,6 +133,11 @@ pub fn text_name(name: &str) -> Option<String> {
     (!IDLE.iter().any(|scope| name.starts_with(scope))).then_some(name)
 }
 
+/// A tensor's name in the MTP layer, if it belongs to that.
+fn mtp_name(name: &str) -> Option<String> {
+    Some(name.strip_prefix("model.").unwrap_or(name)).filter(|name| name.starts_with(mtp::SCOPE)).map(String::from)
+}
+
 pub fn format_of(file: &Path, name: &str, dtype: Dtype) -> Result<Format> {
     match dtype {
         Dtype::BF16 => Ok(Format::Bf16),
@@ -146,6 +151,20 @@ pub fn format_of(file: &Path, name: &str, dtype: Dtype) -> Result<Format> {
 
 impl Weights {
     pub fn open(folder: &Path, config: &Config) -> Result<Self> {
+        Self::open_part(folder, config, text_name)
+    }
+
+    /// The MTP layer's, checked.
+    pub fn open_mtp(folder: &Path, config: &Config) -> Result<Self> {
+        let weights = Self::open_part(folder, config, mtp_name)?;
+        if weights.tensors.is_empty() {
+            return Err(mtp::absent(folder));
+        }
+        weights.check(&mtp::tensors(config)).map(|()| weights)
+    }
+
+    /// The tensors that `rename` has a name for.
+    fn open_part(folder: &Path, config: &Config, rename: fn(&str) -> Option<String>) -> Result<Self> {
         let storage = &config.family.storage;
         let mut weights = Self {
             folder: folder.into(),
@@ -156,7 +175,7 @@ impl Weights {
             stacks: storage.stacks,
         };
         for name in file_names(folder)? {
-            weights.add_file(&folder.join(name))?;
+            weights.add_file(&folder.join(name), rename)?;
         }
         for name in (storage.unused)(config) {
             weights.tensors.remove(&name);
@@ -170,7 +189,7 @@ impl Weights {
         Ok(weights)
     }
 
-    fn add_file(&mut self, path: &Path) -> Result<()> {
+    fn add_file(&mut self, path: &Path, rename: fn(&str) -> Option<String>) -> Result<()> {
         let whole = Region::map(path)?;
         self.files.push(whole.file());
         let bytes = whole.bytes();
@@ -179,7 +198,7 @@ impl Weights {
             let start = view.data().as_ptr().addr() - bytes.as_ptr().addr();
             let data = vec![whole.part(start..start + view.data().len())];
             let stored = Stored { file: path.into(), dtype: view.dtype(), shape: view.shape().into(), data };
-            let Some(name) = text_name(name) else { continue };
+            let Some(name) = rename(name) else { continue };
             if let Some(other) = self.tensors.get(&name).filter(|other| other.bytes() != stored.bytes()) {
                 let problem = format!("holds another {name} than {} does", other.file.display());
                 return Err(Error::file(path, format!("{problem}; use the shards of one checkpoint")));

@@ -175,6 +175,37 @@ fn drafters_are_not_models_and_an_id_alone_finds_a_dynamic_quant() {
 }
 
 #[test]
+fn one_mtp_file_comes_with_a_model_that_lacks_the_layer_and_goes_with_the_last() {
+    let mock = start();
+    mock.state().files.clear();
+    for (name, file) in [
+        ("t-Q4_K_M.gguf", "moe"),
+        ("BF16/t-BF16.gguf", "moe"),
+        ("t-Q8_0.gguf", "dense"),
+        ("MTP/mtp-t-Q8_0.gguf", "mtp-moe"),
+        ("MTP/mtp-t-Q4_0.gguf", "mtp-moe"),
+    ] {
+        mock.state().files.insert(name.into(), Gguf::of(&format!("../mtp/{file}")).set("general.name", name).bytes());
+    }
+    let fetched = |tag| {
+        open(&resolve(&mock.hub, tag).unwrap()).unwrap().include_mtp().unwrap();
+        let mut files: Vec<_> = mock.downloads().into_iter().map(|(file, _)| file).collect();
+        files.dedup();
+        files
+    };
+    assert_eq!(fetched(":Q8_0"), ["t-Q8_0.gguf"]);
+    assert_eq!(fetched(":Q4_K_M"), ["t-Q4_K_M.gguf", "MTP/mtp-t-Q4_0.gguf"]);
+    assert_eq!(fetched(":BF16"), ["BF16/t-BF16.gguf"]);
+    assert_eq!(listed(&mock).len(), 3);
+    for tag in [":BF16", ":Q8_0"] {
+        mock.hub.remove(&format!("{ID}{tag}")).unwrap();
+    }
+    assert_eq!(fetched(":Q4_K_M"), [""; 0]);
+    mock.hub.remove(&format!("{ID}:Q4_K_M")).unwrap();
+    assert!(listed(&mock).is_empty());
+}
+
+#[test]
 fn the_advice_for_a_damaged_quant_removes_that_one_alone() {
     let mock = start();
     let [single, split] = [":Q4_K_M", ":Q8_0"].map(|tag| resolve(&mock.hub, tag).unwrap());

@@ -15,6 +15,7 @@ mod gpt_oss;
 mod hub;
 #[cfg(feature = "hub")]
 mod mock_hub;
+mod mtp;
 mod overwritten;
 mod qwen3_5;
 mod streams;

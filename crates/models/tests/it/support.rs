@@ -60,8 +60,12 @@ pub struct Scratch(TempDir);
 
 impl Scratch {
     pub fn of(model: &str) -> Self {
+        Self::of_folder(&format!("models/{model}"))
+    }
+
+    pub fn of_folder(folder: &str) -> Self {
         let scratch = Self(TempDir::new().unwrap());
-        scratch.copy(&format!("models/{model}"));
+        scratch.copy(folder);
         scratch
     }
 

@@ -66,6 +66,7 @@ fn defaults(context: usize, window: usize, input_width: usize) -> Value {
     })
 }
 
+#[derive(Clone)]
 pub struct Options {
     /// How many layers have keys and values of their own. They come first.
     pub caching_layers: usize,

@@ -105,6 +105,7 @@ pub struct Attention {
     pub scale: Option<f32>,
 }
 
+#[derive(Clone)]
 pub struct Config {
     pub family: &'static Family,
     pub vocab: usize,
@@ -128,6 +129,10 @@ pub struct Config {
     pub gemma4: Option<gemma4::Options>,
     pub granite: Option<granite::Multipliers>,
     pub query_scaling: Option<mistral::QueryScaling>,
+    /// Adds an MTP layer to the model's graph, if the family has one.
+    pub add_mtp: Option<fn(&mut Graph, &Config)>,
+    /// Whether [`Self::graph`] has that layer.
+    pub with_mtp: bool,
 }
 
 impl Config {
@@ -159,6 +164,8 @@ impl Config {
             gemma4: None,
             granite: None,
             query_scaling: None,
+            add_mtp: None,
+            with_mtp: false,
         };
         (family.schema.options)(settings, &mut config)?;
         keys::refuse_other_equations(settings, &config)?;
@@ -169,6 +176,9 @@ impl Config {
     pub fn graph(&self) -> Graph {
         let mut graph = Graph::new();
         (self.family.equations)(&mut graph, self);
+        if let Some(add_mtp) = self.add_mtp.filter(|_| self.with_mtp) {
+            add_mtp(&mut graph, self);
+        }
         graph
     }
 

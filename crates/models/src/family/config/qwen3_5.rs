@@ -56,6 +56,9 @@ fn options(settings: &Settings, config: &mut Config) -> Result<()> {
     }
     config.recurrence = Some(shape);
     alternate_unless_listed(settings, config, LayerKind::Recurrent, size("full_attention_interval", MAX_LAYERS, 4)?);
+    if config.layers.contains(&LayerKind::Recurrent) && config.width.is_multiple_of(8) {
+        config.add_mtp = Some(crate::family::qwen3_5::add_mtp);
+    }
     Ok(())
 }
 

@@ -121,7 +121,7 @@ fn write(header: &mut HeaderWriter, settings: &Settings, config: &Config) -> Res
     if shape.key_dim != shape.value_dim {
         return Err(settings.unsupported("linear_value_head_dim", "in GGUF's qwen35 it is the size of a key head"));
     }
-    let recurrent: Vec<bool> = config.layers.iter().map(|&kind| kind == LayerKind::Recurrent).collect();
+    let mut recurrent: Vec<bool> = config.layers.iter().map(|&kind| kind == LayerKind::Recurrent).collect();
     // For readers that know no list of layers.
     let interval = recurrent.iter().take_while(|&&recurrent| recurrent).count() + 1;
     let sizes = [
@@ -135,6 +135,10 @@ fn write(header: &mut HeaderWriter, settings: &Settings, config: &Config) -> Res
         header.set(key(name, &SIZES, ours), size as u32);
     }
     header.set(format!("{name}.{VALUE_WIDTH}"), (shape.value_heads * shape.value_dim) as u32);
+    if config.with_mtp {
+        recurrent.push(false);
+        header.set(format!("{name}.{PREDICTION_LAYERS}"), 1u32);
+    }
     header.set(format!("{name}.{RECURRENT_LAYERS}"), recurrent);
     let pairs = config.full.rope.rotary.frequencies.len();
     // The pairs are dealt to three sections in turn. One in the fourth would not turn with a text's position.
