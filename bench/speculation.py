@@ -60,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--soliton", type=Path, required=True, help="the built program")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
-    parser.add_argument("--draft", help="a draft model to use in place of lookup")
+    parser.add_argument("--draft", help="a draft model to use in place of --speculate auto")
     parser.add_argument("--device", default="auto", help="(default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.0, help="with seed 1 (default: greedy)")
     parser.add_argument("--new", type=positive, default=200, help="the most tokens in a reply (default: 200)")
@@ -70,13 +70,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    drafting = ["--draft", args.draft] if args.draft else ["--speculate", "lookup"]
+    drafting = ["--draft", args.draft] if args.draft else ["--speculate", "auto"]
     common = f"--device {args.device} --temperature {args.temperature} --seed 1 --max-tokens {args.new}".split()
     print(
         f"{'':<15}{'tokens':>7}{'steps':>7}{'drafted':>9}{'right':>7}{'plain/s':>9}{'drafting/s':>12}{'speed-up':>10}"
     )
     for name, prompt in TASKS.items():
-        commands = [["run", args.model, prompt, *common, *flags] for flags in ([], drafting)]
+        commands = [["run", args.model, prompt, *common, *flags] for flags in (["--speculate", "none"], drafting)]
         plain, drafted = (output_of(args.soliton, *command, "--json") for command in commands)
         if (plain["tokens"], plain["logprobs"]) != (drafted["tokens"], drafted["logprobs"]):
             sys.exit(f"{name}: speculation changed the reply")

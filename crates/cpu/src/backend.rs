@@ -1,14 +1,15 @@
 //! The CPU as a [`Backend`].
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use soliton_graph::{Graph, Sampled, TensorSource};
 use soliton_plan::{
-    Arithmetic, Backend, Bindings, Chunk, Counters, DecodeRow, Dispatch, Error, Mailbox, Mode, OnStep, Outputs, Plan,
-    StateId, Step, Target, Tile, Verified,
+    Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Error, Mailbox, Mode, OnStep,
+    Outputs, Plan, StateId, Step, Target, Tile, Verified, compile,
 };
 
 use crate::error::misuse;
@@ -191,6 +192,14 @@ impl Backend for Cpu {
             return Err(misuse(format!("the plan was not compiled for {}", self.name())));
         }
         Program::new(plan)
+    }
+
+    fn builder(&self, graph: &Arc<Graph>, _: &dyn TensorSource) -> Result<Builder<Program>, Error> {
+        let (graph, workers) = (Arc::clone(graph), self.workers());
+        Ok(Arc::new(move |target| {
+            let plan = compile(&graph, target, |plan, step| tiling::tiles(plan, step, workers))?;
+            Ok(Built { program: Some(Program::new(plan.clone())?), plan })
+        }))
     }
 
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {

@@ -1,12 +1,13 @@
 //! The back end: decode goes to the megakernel, and prefill to kernels launched whole.
 
 use std::env;
+use std::sync::Arc;
 use std::time::Duration;
 
 use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
 use soliton_plan::{
-    Arithmetic, Backend, Bindings, Chunk, Counters, DecodeRow, Dispatch, Drafts, Error, Launch, Mailbox, Mode, OnStep,
-    Plan, Runtime, StateId, Step, Target, Tile, Verified,
+    Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Drafts, Error, Launch,
+    Mailbox, Mode, OnStep, Plan, Runtime, StateId, Step, Target, Tile, Verified, compile,
 };
 
 use crate::cache::{self, Cache};
@@ -230,6 +231,28 @@ impl Backend for Cuda {
         } else {
             Kind::Whole(Box::new(prefill::Program::new(&self.device, &mut self.workspace, plan, weights)?))
         }))
+    }
+
+    fn builder(&self, graph: &Arc<Graph>, source: &dyn TensorSource) -> Result<Builder<Program>, Error> {
+        let outline = Weights::outline(&self.device, weights::Layout::of(graph, source)?);
+        let (device, options, graph) = (self.device.clone(), self.options.clone(), Arc::clone(graph));
+        Ok(Arc::new(move |target| {
+            let plan = compile(&graph, target, megakernel::tiles)?;
+            if target.workers.is_none() {
+                // Such a program needs the workspace.
+                prefill::compile_kernels(&device, &plan, &outline)?;
+                return Ok(Built { plan, program: None });
+            }
+            let program = megakernel::Program::unbound(&device, &options, plan.clone(), &outline)?;
+            Ok(Built { plan, program: Some(Program(Kind::Decode(Box::new(program)))) })
+        }))
+    }
+
+    fn bind(&mut self, program: &mut Program, weights: &Weights) -> Result<(), Error> {
+        match &mut program.0 {
+            Kind::Whole(_) => Ok(()),
+            Kind::Decode(program) => program.bind(weights),
+        }
     }
 
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {

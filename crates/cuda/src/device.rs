@@ -1,6 +1,5 @@
 //! A GPU: its context, its streams, and what it can do.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -12,6 +11,7 @@ use crate::DeviceInfo;
 use crate::compile::Source;
 use crate::ffi::Handle;
 use crate::ffi::driver::{self, Driver, call};
+use crate::modules::Modules;
 
 /// What a block can have on sm_86, sm_89 and sm_120, the least of the cards that we support.
 pub const PORTABLE_SHARED_BYTES: usize = 99 * 1024;
@@ -38,7 +38,11 @@ impl Arch {
 
 /// Clones share the context and the streams. Any thread may use them.
 #[derive(Clone)]
-pub struct Device(Arc<Context>);
+pub struct Device {
+    context: Arc<Context>,
+    /// See [`Self::list_sources`].
+    pub listed: Option<Arc<Mutex<Vec<Source>>>>,
+}
 
 pub struct Context {
     pub info: DeviceInfo,
@@ -47,7 +51,7 @@ pub struct Context {
     pub stream: Handle,
     copy_stream: Handle,
     /// Loaded until the context goes, so that a function is valid for as long as it holds a [`Device`].
-    pub modules: Mutex<HashMap<Source, Handle>>,
+    pub modules: Modules,
     pub kernel_compiles: AtomicU64,
     pub launches: AtomicU64,
     pub experts_read: AtomicU64,
@@ -62,7 +66,7 @@ impl Deref for Device {
     type Target = Context;
 
     fn deref(&self) -> &Context {
-        &self.0
+        &self.context
     }
 }
 
@@ -79,7 +83,7 @@ impl Device {
             info,
             stream: Handle::NULL,
             copy_stream: Handle::NULL,
-            modules: Mutex::default(),
+            modules: Modules::default(),
             kernel_compiles: AtomicU64::new(0),
             experts_read: AtomicU64::new(0),
             launches: AtomicU64::new(0),
@@ -93,7 +97,14 @@ impl Device {
             // SAFETY: the pointer is to a live handle.
             unsafe { call!(driver, cuStreamCreate(stream, driver::STREAM_NON_BLOCKING))? };
         }
-        Ok(Self(Arc::new(context)))
+        Ok(Self { context: Arc::new(context), listed: None })
+    }
+
+    /// The sources that `load` asks for. Nothing is compiled, and the driver would refuse the functions that it gets.
+    pub fn list_sources<T>(&self, load: impl FnOnce(&Self) -> Result<T, Error>) -> Result<Vec<Source>, Error> {
+        let listed = Arc::default();
+        load(&Self { context: Arc::clone(&self.context), listed: Some(Arc::clone(&listed)) })?;
+        Ok(std::mem::take(&mut listed.lock().unwrap_or_else(PoisonError::into_inner)))
     }
 }
 
@@ -182,7 +193,7 @@ impl Drop for Context {
         let Some(api) = self.drained() else { return };
         // SAFETY: the stream is idle, and no buffer or function is left, since each holds a `Device`.
         unsafe {
-            for &module in self.modules.get_mut().unwrap_or_else(PoisonError::into_inner).values() {
+            for module in self.modules.handles() {
                 (api.cuModuleUnload)(module);
             }
             (api.cuStreamDestroy_v2)(self.stream);

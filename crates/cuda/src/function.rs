@@ -41,7 +41,11 @@ impl Function {
                 block.shared_bytes
             )));
         }
-        let module = module(device, source)?;
+        if let Some(listed) = &device.listed {
+            listed.lock().unwrap_or_else(PoisonError::into_inner).push(source.clone());
+            return Ok(Self { device: device.clone(), handle: Handle::NULL, block });
+        }
+        let module = device.load_module(source)?;
         let driver = device.bind()?;
         let mut handle = Handle::NULL;
         // SAFETY: the module is loaded, and the name is a C string.
@@ -123,17 +127,4 @@ impl Function {
         let sizes = [blocks, self.block.threads, self.block.shared_bytes];
         (sizes.map(|size| u32::try_from(size).unwrap_or(u32::MAX)), [std::ptr::from_ref(parameter).cast_mut().cast()])
     }
-}
-
-fn module(device: &Device, source: &Source) -> Result<Handle, Error> {
-    let mut modules = device.modules.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(&module) = modules.get(source) {
-        return Ok(module);
-    }
-    let cubin = source.cubin(device.arch, &device.kernel_compiles)?;
-    let mut module = Handle::NULL;
-    // SAFETY: the image is a whole cubin: fresh from NVRTC, or from the cache with its checksum intact.
-    unsafe { call!(device.bind()?, cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
-    modules.insert(source.clone(), module);
-    Ok(module)
 }

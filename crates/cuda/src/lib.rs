@@ -15,6 +15,7 @@ mod ffi;
 mod function;
 mod megakernel;
 mod memory;
+mod modules;
 mod offloaded;
 mod prefill;
 mod probe;

@@ -42,6 +42,11 @@ impl DeviceBuffer {
         buffer.clear().map(|()| buffer)
     }
 
+    /// Has no memory, and so can be made and dropped without waiting for the stream.
+    pub fn none(device: &Device) -> Self {
+        Self { device: device.clone(), address: 0, bytes: 0 }
+    }
+
     pub fn from_slice<T: Pod>(device: &Device, values: &[T], purpose: &str) -> Result<Self, Error> {
         let buffer = Self::zeroed(device, size_of_val(values), purpose)?;
         buffer.write(0, values).map(|()| buffer)
@@ -130,6 +135,9 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
+        if self.address == 0 {
+            return;
+        }
         let Some(api) = self.device.drained() else { return };
         // SAFETY: the allocation is ours, and the stream is idle.
         unsafe { (api.cuMemFree_v2)(self.address) };

@@ -13,7 +13,8 @@ use crate::runner::Runner;
 use crate::scheduler::{Scheduler, Swap, check_embedding};
 use crate::status::Status;
 use crate::{
-    Error, Fit, Generation, Placement, Request, Sequence, Settings, SplitSettings, Stats, Trace, draft_bytes, place,
+    Ahead, Error, Fit, Generation, Placement, Request, Sequence, Settings, SplitSettings, Stats, Trace, draft_bytes,
+    place,
 };
 
 /// Obeyed in order, between launches.
@@ -28,6 +29,7 @@ pub(crate) enum Command {
     StartTrace,
     TakeTrace(flume::Sender<Option<Trace>>),
     WarmUp(flume::Sender<Result<(), Error>>),
+    PrepareSpeculation(flume::Sender<Result<(), Error>>),
     Swap(Swap),
     Draft(Engine),
     FixDraftTokens(Option<usize>),
@@ -94,7 +96,8 @@ impl Engine {
         // A device whose memory is the host's has no need of the cuts, except to leave channels to the helper.
         let whole =
             (settings.host_memory.is_none() && fit.footprint.offloaded > 0).then(|| settings.applied_to(&graph));
-        let (runner, status) = (Runner::load(backend, &placement, whole, source, split, fit)?, Arc::default());
+        let (runner, status) =
+            (Runner::load(backend, &placement, whole, source, settings, split, fit)?, Arc::default());
         let scheduler = Scheduler::new(runner, fit, settings, Arc::clone(&status));
         fit.announce(settings);
         let (commands, inbox) = flume::unbounded();
@@ -155,6 +158,11 @@ impl Engine {
         self.ask(Command::WarmUp)?
     }
 
+    /// Waits for the programs that verify one sequence's draft tokens. Until they are built, steps have none.
+    pub fn prepare_speculation(&self) -> Result<(), Error> {
+        self.ask(Command::PrepareSpeculation)?
+    }
+
     /// Serves `new`, the weights of `graph`, from now on. Jobs that have started finish first, while others wait.
     /// On an error the weights stay as they are: `old`, which is read only if the device had no room for both.
     pub fn swap_weights(
@@ -194,8 +202,10 @@ impl Engine {
         // It can use all of its memory for earlier prompts, since nothing else can.
         let settings =
             Settings { memory_cap, host_memory: None, prefix_cache: Some(u64::MAX), max_batch: 16, ..*settings };
-        self.send(Command::Draft(Self::start(backend, graph, source, &settings)?));
-        Ok(())
+        let draft = Self::start(backend, graph, source, &Settings { ahead: Ahead::Everything, ..settings })?;
+        draft.warm_up()?;
+        self.send(Command::Draft(draft));
+        self.prepare_speculation()
     }
 
     /// Makes each step verify this many draft tokens for each sequence, whether or not they pay, to time or test such

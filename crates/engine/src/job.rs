@@ -86,6 +86,8 @@ pub(crate) struct Reply {
     known: usize,
     /// Whether the guide has been asked what may follow them.
     asked: bool,
+    /// What the guide allows after each of the next step's draft tokens.
+    pub draft_masks: Vec<Option<Vec<u32>>>,
     pub record: Record,
 }
 
@@ -95,11 +97,32 @@ impl Reply {
         let processed = !bias.is_empty() || penalties != Penalties::NONE || guide.is_some();
         let processors = processed.then(|| Arc::new(LogitsProcessors::new(penalties, &bias, prompt)));
         let (known, record) = (prompt.len(), Record::new(prompt.len()));
-        Self { sampling, stops, top, marks, processors, guide, known, asked: false, record }
+        Self { sampling, stops, top, marks, processors, guide, known, asked: false, draft_masks: Vec::new(), record }
     }
 
     pub fn is_guided(&self) -> bool {
         self.guide.is_some()
+    }
+
+    /// Drops the draft tokens from the first that the guide forbids, and finds the masks of the others' rows. Where
+    /// the guide fails it only ends them, so that a draft token cannot fail a reply.
+    pub fn guide_draft_tokens(&mut self, draft_tokens: &mut Vec<TokenId>, vocab: usize) {
+        let (Some(guide), Some(processors)) = (&self.guide, &self.processors) else { return };
+        let (masks, stops) = (&mut self.draft_masks, &self.stops);
+        masks.clear();
+        let follow = AssertUnwindSafe(|| {
+            let mut fork = None;
+            for token in draft_tokens.iter().take_while(|token| !stops.contains(token)) {
+                let allowed = masks.last().unwrap_or(&processors.allowed).as_deref();
+                allowed.is_none_or(|mask| allows(mask, *token)).then_some(())?;
+                let fork = fork.get_or_insert_with(|| guide.fork()).as_mut()?;
+                fork.push(*token).ok()?;
+                masks.push(fork.allowed().ok()?.map(|mask| within(mask, vocab)).transpose().ok()?);
+            }
+            Some(())
+        });
+        let _ = catch_unwind(follow);
+        draft_tokens.truncate(self.draft_masks.len());
     }
 
     /// Makes the processors those of the token after `tokens`.
@@ -121,6 +144,10 @@ impl Reply {
         }
         Ok(())
     }
+}
+
+fn allows(mask: &[u32], token: TokenId) -> bool {
+    mask.get(token.index() / 32).is_some_and(|word| word >> (token.index() % 32) & 1 == 1)
 }
 
 /// Cuts a mask to the vocabulary.

@@ -1,7 +1,14 @@
 //! Which programs a model has: its classes of row count, and the splits that each may run with.
 
 use soliton_graph::Graph;
-use soliton_plan::{Backend, Mode, PAGE_POSITIONS, Split};
+use soliton_plan::{Backend, MAX_DECODE_ROWS, Mode, PAGE_POSITIONS, Split};
+
+use crate::speculation::MAX_DRAFT_TOKENS;
+
+/// The most rows in a launch, with room for one sequence's draft tokens.
+pub(crate) fn widest(rows: usize) -> usize {
+    rows.clamp(1 + MAX_DRAFT_TOKENS, MAX_DECODE_ROWS)
+}
 
 /// Prefill chunks end on a multiple of this, or with their tokens. The delta rule's bits depend on where they end.
 pub(crate) fn grid(graph: &Graph) -> usize {
@@ -15,11 +22,16 @@ pub fn is_helped(graph: &Graph, decode: bool) -> bool {
 
 /// The fewest rows of each class of row count, up to a `chunk` in prefill and then up to `widest` in decode.
 pub(crate) fn classes(backend: &impl Backend, graph: &Graph, chunk: usize, widest: usize) -> Vec<Mode> {
-    let up_to = |most, mode: fn(usize) -> Mode| {
-        let next = move |&rows: &usize| Some(backend.target(graph, mode(rows)).rows + 1).filter(|&rows| rows <= most);
-        std::iter::successors(Some(1), next).map(mode)
-    };
-    up_to(chunk, |rows| Mode::Prefill { rows }).chain(up_to(widest, |rows| Mode::Decode { rows })).collect()
+    [up_to(backend, graph, chunk, |rows| Mode::Prefill { rows }), decode_classes(backend, graph, widest)].concat()
+}
+
+pub(crate) fn decode_classes(backend: &impl Backend, graph: &Graph, widest: usize) -> Vec<Mode> {
+    up_to(backend, graph, widest, |rows| Mode::Decode { rows })
+}
+
+fn up_to(backend: &impl Backend, graph: &Graph, most: usize, mode: fn(usize) -> Mode) -> Vec<Mode> {
+    let next = |&rows: &usize| Some(backend.target(graph, mode(rows)).rows + 1).filter(|&rows| rows <= most);
+    std::iter::successors(Some(1), next).map(mode).collect()
 }
 
 /// The splits that one arithmetic may run with.

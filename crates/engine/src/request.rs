@@ -9,11 +9,16 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 /// A grammar. It is called on the engine's thread, and its error or panic fails its own request alone.
 pub trait Guide: Send {
     /// The tokens that may come next, as [`LogitsProcessors::allowed`](soliton_graph::LogitsProcessors::allowed). `None` is any.
-    /// It is called once for each token.
+    /// It is called at most once for each token.
     fn allowed(&mut self) -> Result<Option<Vec<u32>>, String>;
 
     /// Takes each token that is picked, except one that ends the generation.
     fn push(&mut self, token: TokenId) -> Result<(), String>;
+
+    /// A copy that shares no state, to follow draft tokens with. Without one, the reply gets none.
+    fn fork(&self) -> Option<Box<dyn Guide>> {
+        None
+    }
 }
 
 pub struct Request {

@@ -3,18 +3,23 @@
 //! A run that uses the helper counts only if the supervisor finds it valid. If not, the recurrent states are
 //! restored and the main device runs all of it again, which also overwrites its part of the cache.
 
-use std::collections::HashMap;
+mod preparation;
+
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use soliton_graph::{Graph, Sampled, SourceFile, TensorSource};
-use soliton_plan::{Backend, Bindings, Chunk, Launch, Mailbox, Mode, OnStep, Split, StateId, Target, Verified};
+use soliton_plan::{
+    Backend, Bindings, Builder, Chunk, Launch, Mailbox, Mode, OnStep, Split, StateId, Target, Verified,
+};
 
 use crate::helper::Supervisor;
-use crate::programs::{classes, splits};
+use crate::orders::Orders;
+use crate::programs::is_helped;
 use crate::states::Backup;
-use crate::{Error, Fit, Placement, SplitSettings, Stats, Trace, Wavefront};
+use crate::{Error, Fit, Placement, Settings, SplitSettings, Stats, Trace, Wavefront};
 
 /// Bytes a second, until a step has been timed. Too low a figure costs only one short launch.
 const ASSUMED_BANDWIDTH: f64 = 20e9;
@@ -59,6 +64,12 @@ impl<B: Backend> Weights<B> {
 pub(crate) struct Runner<B: Backend> {
     supervisor: Option<Supervisor>,
     programs: HashMap<Target, Prepared<B>>,
+    orders: Orders<B::Program>,
+    /// Orders that failed, and are not placed again. A run that needs one builds it, and gets the error.
+    failed: HashSet<Target>,
+    builder: Builder<B::Program>,
+    /// That of [`Self::whole`].
+    whole_builder: Option<Builder<B::Program>>,
     cache: B::Cache,
     weights: Option<Weights<B>>,
     pub backend: B,
@@ -71,6 +82,8 @@ pub(crate) struct Runner<B: Backend> {
     fit: Fit,
     /// The program that ran last.
     latest: Option<Target>,
+    /// That of the latest launch, or the one that the first is expected to have.
+    decode_split: Split,
     /// The latest measured time of a step, for each decode program.
     step_times: HashMap<Target, Duration>,
     pub trace: Option<Trace>,
@@ -86,12 +99,17 @@ impl<B: Backend> Runner<B> {
         placement: &Placement,
         whole: Option<Arc<Graph>>,
         source: &dyn TensorSource,
+        settings: &Settings,
         split: &SplitSettings,
         fit: Fit,
     ) -> Result<Self, Error> {
         let mut this = Self {
             supervisor: None,
             programs: HashMap::new(),
+            orders: Orders::new(),
+            failed: HashSet::new(),
+            builder: backend.builder(&placement.graph, &placement.source(source))?,
+            whole_builder: whole.as_ref().map(|graph| backend.builder(graph, source)).transpose()?,
             cache: backend.new_cache(&placement.graph)?,
             weights: None,
             backend,
@@ -101,12 +119,15 @@ impl<B: Backend> Runner<B> {
             split: split.clone(),
             fit,
             latest: None,
+            decode_split: if is_helped(&placement.graph, true) { Split::Plain } else { Split::Off },
             step_times: HashMap::new(),
             trace: None,
             lose_device: false,
             counts: Stats::default(),
         };
+        this.order_ahead(settings)?;
         this.load_weights(source)?;
+        this.adopt_built();
         if !this.has_helper() && !split.faults.is_empty() {
             tracing::warn!("no helper has any work, so --fault does nothing; add --helper cpu and --helper-share");
         }
@@ -140,26 +161,6 @@ impl<B: Backend> Runner<B> {
 
     pub fn restore(&mut self, weights: Weights<B>) {
         self.weights = Some(weights);
-    }
-
-    /// Builds every program for chunks, and for launches of up to `widest` rows.
-    pub fn warm_up(&mut self, widest: usize) -> Result<(), Error> {
-        for mode in classes(&self.backend, &self.graph, self.fit.chunk, widest) {
-            let all = splits(&self.graph, matches!(mode, Mode::Decode { .. }));
-            for &split in if self.has_helper() { all } else { &[Split::Off] } {
-                self.prepare(mode, split)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The fewest rows of a chunk that needs no new program, or 1 if there is none.
-    pub fn shortest_prepared_chunk(&self) -> usize {
-        let prepared = |&rows: &usize| {
-            let class = self.backend.target(&self.graph, Mode::Prefill { rows }).rows;
-            self.programs.keys().any(|target| !target.decode && target.rows == class)
-        };
-        (1..=self.fit.chunk.min(self.fit.context)).find(prepared).unwrap_or(1)
     }
 
     /// Of an output row of the latest run.
@@ -205,9 +206,13 @@ impl<B: Backend> Runner<B> {
         }
     }
 
+    pub fn traces_next_launch(&self) -> bool {
+        self.trace.as_ref().is_some_and(|trace| trace.wants(true))
+    }
+
     /// How many steps the next launch of `rows` rows should take, to last no longer than `time`.
     pub fn launch_steps(&self, rows: usize, time: Duration) -> usize {
-        if self.trace.as_ref().is_some_and(|trace| trace.wants(true)) {
+        if self.traces_next_launch() {
             return Trace::STEPS.min(B::MAX_STEPS);
         }
         let step = match self.step_times.get(&self.backend.target(&self.graph, Mode::Decode { rows })) {
@@ -225,6 +230,7 @@ impl<B: Backend> Runner<B> {
     pub fn prefill(&mut self, chunk: &Chunk<'_>, backup: Option<Backup>) -> Result<Vec<Sampled>, Error> {
         let (mode, position) = (Mode::Prefill { rows: chunk.tokens.len() }, chunk.position);
         self.counts.prefill_rows += chunk.tokens.len() as u64;
+        self.adopt_built();
         let split = self.split(mode, position);
         let run = |backend: &mut B, bindings: Bindings<'_, B>| backend.prefill(bindings, chunk);
         self.run_helped(Run { mode, split, position }, backup.as_slice(), run)?.map_or_else(|| self.run(mode, run), Ok)
@@ -238,6 +244,7 @@ impl<B: Backend> Runner<B> {
         backups: &[Backup],
         on_step: OnStep<'_>,
     ) -> Result<(usize, Duration), Error> {
+        self.decode_split = split;
         self.counts.decode_launches += 1;
         self.counts.widest_launch = self.counts.widest_launch.max(launch.rows.len());
         let (mode, mut seen) = (Mode::Decode { rows: launch.rows.len() }, 0);
@@ -326,22 +333,5 @@ impl<B: Backend> Runner<B> {
             return Err(Error::Lost("the device was lost, as a test asked; start the program again".into()));
         }
         self.prepare(mode, split).inspect(|&target| self.latest = Some(target))
-    }
-
-    /// Builds a program on first use, and returns its key.
-    fn prepare(&mut self, mode: Mode, split: Split) -> Result<Target, Error> {
-        let target = Target { split, ..self.backend.target(&self.graph, mode) };
-        if !self.programs.contains_key(&target) {
-            let graph = self.whole.as_ref().filter(|_| split == Split::Off).unwrap_or(&self.graph);
-            let weights = Weights::of(&self.weights, split);
-            let plan = self.backend.plan_split(graph, mode, split)?;
-            self.counts.plans_built += 1;
-            // There is room for one split of each class of row count. Programs for more must take turns.
-            if self.has_helper() && self.scratch_bytes() + plan.scratch_bytes as u64 > self.fit.scratch {
-                self.programs.clear();
-            }
-            self.programs.insert(target, Prepared { program: self.backend.prepare(plan.clone(), weights)?, plan });
-        }
-        Ok(target)
     }
 }

@@ -5,6 +5,16 @@ use std::sync::Arc;
 use soliton_graph::{CacheFormat, Graph};
 use soliton_plan::MAX_DECODE_ROWS;
 
+/// The programs that are built side by side while the weights load. Any other is built when a run needs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ahead {
+    Nothing,
+    /// Those that this many sequences need to generate together, and those of speculation.
+    Replies(usize),
+    /// Those of [`Engine::warm_up`](crate::Engine::warm_up).
+    Everything,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// The positions that the model was made for.
@@ -31,6 +41,7 @@ pub struct Settings {
     pub lookup: bool,
     /// The bytes to leave for [`Engine::add_draft`](crate::Engine::add_draft), from [`draft_bytes`](crate::draft_bytes).
     pub draft_bytes: u64,
+    pub ahead: Ahead,
 }
 
 impl Settings {
@@ -48,6 +59,7 @@ impl Settings {
             cache_format: CacheFormat::Bf16,
             lookup: false,
             draft_bytes: 0,
+            ahead: Ahead::Nothing,
         }
     }
 

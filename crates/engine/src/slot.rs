@@ -181,12 +181,7 @@ impl Slot {
         let Job { goal: Goal::Generate(reply), rows, .. } = self.job.as_mut()? else { return None };
         let fit = self.cached == rows.start && self.history.arithmetic(self.cached) == Arithmetic::Decode;
         let most = most.min(rows.len() - 1);
-        (fit && !reply.is_guided()).then(|| Want {
-            tokens: self.history.tokens(),
-            reply,
-            most,
-            draft_tokens: Vec::new(),
-        })
+        fit.then(|| Want { tokens: self.history.tokens(), reply, most, draft_tokens: Vec::new() })
     }
 
     /// What a launch needs, copied so that the slot can take results while the launch runs. Rows after the first
@@ -197,13 +192,18 @@ impl Slot {
         let row = |(index, &token): (usize, &TokenId)| {
             let position = self.cached + index;
             let state = index.checked_sub(1).and_then(|spare| spares.get(spare).copied()).unwrap_or(self.state());
-            let Some(&Reply { sampling, .. }) = job.reply().filter(|_| position >= job.rows.start) else {
+            let Some(reply @ &Reply { sampling, .. }) = job.reply().filter(|_| position >= job.rows.start) else {
                 return OwnedRow { token, state, sampling: Sampling::GREEDY, processors: None };
             };
             if let Some(processors) = processors.as_mut().filter(|processors| processors.penalties != Penalties::NONE)
                 && position > job.rows.start
             {
                 Arc::make_mut(processors).push(token);
+            }
+            let drafted = (position - job.rows.start).checked_sub(1);
+            if let Some((processors, mask)) = processors.as_mut().zip(drafted.and_then(|at| reply.draft_masks.get(at)))
+            {
+                Arc::make_mut(processors).allowed.clone_from(mask);
             }
             OwnedRow { token, state, sampling, processors: processors.clone() }
         };

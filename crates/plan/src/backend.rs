@@ -82,6 +82,15 @@ pub struct Arithmetic {
     pub bf16_pairs_in_prefill: bool,
 }
 
+/// A plan, with its program if that can be made away from the back end. If not, [`Backend::prepare`] is now quick.
+pub struct Built<P> {
+    pub plan: Verified,
+    pub program: Option<P>,
+}
+
+/// Does the slow part of making a model's programs, on any thread and for several targets at once.
+pub type Builder<P> = Arc<dyn Fn(Target) -> Result<Built<P>, Error> + Send + Sync>;
+
 /// What a run binds to a plan's slots.
 pub struct Bindings<'a, B: Backend + ?Sized> {
     pub program: &'a mut B::Program,
@@ -179,7 +188,7 @@ pub trait Backend: Send + 'static {
     type Weights: Send;
     type Cache: Send;
     /// A plan made ready to run, with its scratch.
-    type Program: Send;
+    type Program: Send + 'static;
 
     /// The most steps in one decode launch.
     const MAX_STEPS: usize = 64;
@@ -245,6 +254,14 @@ pub trait Backend: Send + 'static {
 
     /// Compiles kernels and allocates scratch. The program then runs with any weights of the same formats.
     fn prepare(&mut self, plan: Verified, weights: &Self::Weights) -> Result<Self::Program, Error>;
+
+    /// It reads only the formats of `source`, so it can work while the weights load.
+    fn builder(&self, graph: &Arc<Graph>, source: &dyn TensorSource) -> Result<Builder<Self::Program>, Error>;
+
+    /// Does now what a program's first run with these weights would have to.
+    fn bind(&mut self, _program: &mut Self::Program, _weights: &Self::Weights) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Returns one result for each output row, once the chunk is in the cache.
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error>;

@@ -25,8 +25,8 @@ mod values;
 mod verify;
 
 pub use backend::{
-    Arithmetic, Backend, Bindings, Chunk, Counters, DecodeRow, Error, Launch, Mode, OnStep, Outputs, PageId, Runtime,
-    StateId,
+    Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Error, Launch, Mode, OnStep, Outputs,
+    PageId, Runtime, StateId,
 };
 pub use drafts::Drafts;
 pub use helper::{Exchange, Helper, HelperDevice, HelperWeights, Layer, Shapes};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use soliton_engine::{Engine, Settings, SplitSettings};
+use soliton_engine::{Ahead, Engine, Settings, SplitSettings};
 use soliton_models::{Checkpoint, Precision};
 
 use crate::device::{AnyBackend, Hardware};
@@ -45,6 +45,7 @@ pub struct ModelBuilder {
     gpu_memory: Option<u64>,
     split: SplitOptions,
     speculation: Speculation,
+    pub(crate) ahead: Ahead,
     draft: Option<PathBuf>,
     chat_template: Option<PathBuf>,
     quant: Option<Quant>,
@@ -64,7 +65,8 @@ impl ModelBuilder {
             prefix_cache: None,
             gpu_memory: None,
             split: SplitOptions::default(),
-            speculation: Speculation::None,
+            speculation: Speculation::default(),
+            ahead: Ahead::Replies(1),
             draft: None,
             chat_template: None,
             quant: None,
@@ -170,7 +172,8 @@ impl ModelBuilder {
         self
     }
 
-    /// Drafts tokens, and checks several in one step. It changes no bit of a result.
+    /// How tokens are drafted, to check several in one step. The default is [`Speculation::Auto`]. It changes no bit of
+    /// a result.
     pub fn speculate(mut self, speculation: Speculation) -> Self {
         self.speculation = speculation;
         self
@@ -261,7 +264,7 @@ impl ModelBuilder {
 
     pub(crate) fn settings(&self, backend: &AnyBackend, checkpoint: &Checkpoint) -> Result<(Settings, SplitSettings)> {
         self.check_gpu_memory()?;
-        if self.draft.is_some() && self.speculation != Speculation::None {
+        if self.draft.is_some() && self.speculation == Speculation::Lookup {
             return Err(Error::input(
                 "--draft and --speculate lookup are two ways to draft tokens; leave one of them out",
             ));
@@ -281,7 +284,8 @@ impl ModelBuilder {
             max_batch: self.max_batch.unwrap_or(defaults.max_batch),
             prefix_cache: self.prefix_cache,
             cache_format: self.kv_cache.format(),
-            lookup: self.speculation == Speculation::Lookup,
+            lookup: self.speculation != Speculation::None && self.draft.is_none(),
+            ahead: self.ahead,
             ..defaults
         };
         let split = if is_integrated { self.split.unsplit() } else { self.split.settings(&self.hardware, gpu) };
@@ -314,6 +318,9 @@ impl ModelBuilder {
         if let Some(draft) = draft {
             let device = if gpu { self.hardware.device } else { Device::Cpu };
             draft.join(&engine, Hardware { device, ..self.hardware }.open()?)?;
+        }
+        if self.speculation == Speculation::Lookup {
+            engine.prepare_speculation().map_err(Error::engine)?;
         }
         self.hardware.announce(engine.device());
         Ok(engine)

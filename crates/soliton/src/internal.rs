@@ -2,7 +2,7 @@
 //! library would run. None of it is part of the API.
 
 use soliton_cuda::CudaTrainer;
-use soliton_engine::{Engine, Request, Settings, SplitSettings};
+use soliton_engine::{Ahead, Engine, Request, Settings, SplitSettings};
 use soliton_graph::{Penalties, Recipe, Sampling};
 use soliton_models::{Baseline, Checkpoint};
 use soliton_plan::train::Trainer;
@@ -38,6 +38,11 @@ pub fn open_trainer(builder: &ModelBuilder) -> Result<(Box<dyn Trainer>, bool)> 
 /// For number `rank` of `count` processes on this machine.
 pub fn for_local_rank(mut builder: ModelBuilder, rank: usize, count: usize) -> ModelBuilder {
     builder.hardware.share(rank, count);
+    builder
+}
+
+pub fn building_ahead(mut builder: ModelBuilder, ahead: Ahead) -> ModelBuilder {
+    builder.ahead = ahead;
     builder
 }
 

@@ -14,14 +14,18 @@ use crate::{Error, Result};
 const DRAFT_CONTEXT: usize = 8192;
 const DRAFT_CHUNK: usize = 512;
 
-/// How tokens are drafted without a draft model. It changes no bit of a result, and parses from `none` or `lookup`.
+/// How tokens are drafted without a draft model. It changes no bit of a result, and parses from `auto`, `none` or
+/// `lookup`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Speculation {
-    /// They are not.
+    /// In whichever way pays, and not at all where none does.
     #[default]
+    Auto,
+    /// They are not.
     None,
-    /// From what followed the same tokens earlier in the sequence. It pays when a reply copies its prompt.
+    /// From what followed the same tokens earlier in the sequence. It pays when a reply copies its prompt. Unlike
+    /// `Auto`, it makes loading wait for its kernels.
     Lookup,
 }
 
@@ -30,9 +34,12 @@ impl FromStr for Speculation {
 
     fn from_str(text: &str) -> Result<Self> {
         match text {
+            "auto" => Ok(Self::Auto),
             "none" => Ok(Self::None),
             "lookup" => Ok(Self::Lookup),
-            _ => Err(Error::input(format!("{text:?} is not a way to speculate; use none or lookup, or --draft MODEL"))),
+            _ => Err(Error::input(format!(
+                "{text:?} is not a way to speculate; use auto, none or lookup, or --draft MODEL"
+            ))),
         }
     }
 }

@@ -77,6 +77,12 @@ fn dispatch(options: &Options, workers: usize, resident: usize) -> Result<Dispat
 
 impl Program {
     pub fn new(device: &Device, options: &Options, plan: Verified, weights: &Weights) -> Result<Self, Error> {
+        let mut program = Self::unbound(device, options, plan, weights)?;
+        program.bind(weights).map(|()| program)
+    }
+
+    /// `weights` may be an [outline](Weights::outline).
+    pub fn unbound(device: &Device, options: &Options, plan: Verified, weights: &Weights) -> Result<Self, Error> {
         let cache = cache::Layout::of(&plan.graph);
         let offsets_fit = u32::try_from(plan.scratch_bytes.max(cache.page_bytes)).is_ok();
         let heads_fit = plan.graph.kv_layers().iter().all(|layer| u16::try_from(layer.heads.query).is_ok());
@@ -111,7 +117,7 @@ impl Program {
             }
         };
         let state_bytes = waiting_offset(&plan) + workers * size_of::<Waiting>();
-        let mut program = Self {
+        Ok(Self {
             descriptors: DeviceBuffer::zeroed(
                 device,
                 plan.tasks.len() * size_of::<[u32; DESCRIPTOR_WORDS]>(),
@@ -141,11 +147,10 @@ impl Program {
             order,
             queues,
             phases,
-        };
-        program.bind(weights).map(|()| program)
+        })
     }
 
-    fn bind(&mut self, weights: &Weights) -> Result<(), Error> {
+    pub fn bind(&mut self, weights: &Weights) -> Result<(), Error> {
         if self.bound != Some(weights.identity()) {
             assert_eq!(weights.formats(), self.variant.formats, "a program runs with weights of the same formats");
             self.upload(self.tasks(weights).into_iter().collect())?;

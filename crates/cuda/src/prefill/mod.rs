@@ -59,6 +59,12 @@ pub fn target(graph: &Graph, rows: usize) -> Target {
     }
 }
 
+/// Compiles a plan's kernels side by side. `weights` may be an [outline](Weights::outline).
+pub fn compile_kernels(device: &Device, plan: &Verified, weights: &Weights) -> Result<(), Error> {
+    let sources = device.list_sources(|device| Kernels::load(device, plan, weights))?;
+    device.load_side_by_side(sources)
+}
+
 /// Everything that prefill can ask to have compiled.
 #[cfg(test)]
 pub fn variants(arch: crate::device::Arch) -> Vec<crate::compile::Source> {

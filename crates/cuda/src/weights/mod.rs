@@ -51,6 +51,9 @@ impl Weights {
     pub(crate) fn load(device: &Device, graph: &Graph, source: &dyn TensorSource, pin: bool) -> Result<Self, Error> {
         static LOADED: AtomicU64 = AtomicU64::new(1);
         let layout = Layout::of(graph, source)?;
+        let packings = layout.shapes.iter().map(|shape| Packing::of(shape.format));
+        let packed = packings.filter(|&packing| packing != Packing::DENSE);
+        device.load_side_by_side(packed.map(Packing::converter_source))?;
         let memory = DeviceBuffer::zeroed(device, layout.bytes, "the model's weights")?;
         let mut host = (layout.host_bytes > 0).then(|| Offloaded::zeroed(device, layout.host_bytes)).transpose()?;
         let staged = graph.slots().map(|(slot, spec)| layout.shapes[slot.index()].staged(spec.columns));
@@ -120,6 +123,11 @@ impl Weights {
             }
         }
         Ok(Self { memory, host, layout, converters, identity: LOADED.fetch_add(1, Ordering::Relaxed) })
+    }
+
+    /// The layout with no memory behind it: enough to build a program, which must not run with it.
+    pub(crate) fn outline(device: &Device, layout: Layout) -> Self {
+        Self { memory: DeviceBuffer::none(device), host: None, layout, converters: HashMap::new(), identity: 0 }
     }
 
     pub(crate) fn layout(&self) -> &Layout {

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::history::Arithmetic;
 use crate::job::Kind;
 use crate::slot::OwnedRows;
-use crate::speculation::MAX_DRAFT_TOKENS;
+use crate::speculation::{Launched, MAX_DRAFT_TOKENS};
 use crate::states::Purpose;
 
 /// Requests join and leave between launches, so launches are short; the device idles between them,
@@ -21,9 +21,6 @@ const LAUNCH_TIME: Duration = Duration::from_millis(50);
 
 /// The same for a server, whose next request may need only a few milliseconds of prefill.
 const SERVING_LAUNCH_TIME: Duration = Duration::from_millis(12);
-
-/// The same where a draft token may turn up after any token.
-const SPECULATIVE_LAUNCH_TIME: Duration = Duration::from_millis(8);
 
 /// The most rows after its first that a sequence with a recurrent state has, since each needs a state.
 const MAX_SPARES: usize = 7;
@@ -85,22 +82,26 @@ impl<B: Backend> Scheduler<B> {
         let mut parts: Vec<_> = indices.iter().map(part).collect();
 
         let serving = self.running.iter().any(|slot| slot.kind == Kind::Once);
-        let mut time = if serving { SERVING_LAUNCH_TIME } else { LAUNCH_TIME };
-        let mut steps = parts.iter().map(|part| self.running[part.index].decode_steps()).min().unwrap_or(1);
-        if self.speculator.is_on() {
+        let time = if serving { SERVING_LAUNCH_TIME } else { LAUNCH_TIME };
+        let steps = parts.iter().map(|part| self.running[part.index].decode_steps()).min().unwrap_or(1);
+        let mut steps = steps.min(self.runner.launch_steps(parts.len(), time));
+        let is_fixed = self.speculator.fixed.is_some();
+        if is_fixed || self.speculator.is_on() && !self.runner.traces_next_launch() {
+            if !is_fixed {
+                let rows = parts.iter().map(|part| part.known).sum();
+                room = self.runner.ready_rows(rows, rows + room) - rows;
+            }
             let slots = self.running.iter_mut().enumerate();
             let (wanting, mut wants): (Vec<_>, Vec<_>) =
                 slots.filter_map(|(index, slot)| Some((index, slot.want(each)?))).unzip();
-            steps = steps.min(self.speculator.propose(&mut wants, parts.len(), room));
-            time = SPECULATIVE_LAUNCH_TIME;
+            steps = self.speculator.propose(&mut wants, parts.len(), room, steps);
             for (index, want) in wanting.into_iter().zip(wants) {
                 let at = indices.binary_search(&index).expect("a sequence that wants draft tokens is decoding");
                 parts[at].tokens.extend(want.draft_tokens);
             }
         }
         let several = parts.iter().any(|part| part.tokens.len() > 1);
-        let steps = if several { 1 } else { steps.min(self.runner.launch_steps(parts.len(), time)) };
-        (parts, steps)
+        (parts, if several { 1 } else { steps })
     }
 
     /// Finds a part its pages and states, and says whether it can run. Nothing is preempted for a draft token.
@@ -148,13 +149,21 @@ impl<B: Backend> Scheduler<B> {
         if seen < steps {
             return Ok(());
         }
-        self.speculator.note_step(parts.len(), rows.len(), elapsed / steps as u32);
         let mut first = 0;
+        let accepted_before = self.counts.accepted_tokens;
         for (part, owned) in parts.iter_mut().zip(&owned) {
             let taken = if steps == 1 { self.take_rows(part, first, &held[first..])? } else { steps };
             self.running[part.index].state_reached(Some(owned.settled + taken));
             first += part.tokens.len();
         }
+        self.speculator.note_launch(&Launched {
+            sequences: parts.len(),
+            rows: rows.len(),
+            steps,
+            draft_tokens: parts.iter().map(|part| part.tokens.len().saturating_sub(part.known)).sum(),
+            accepted: (self.counts.accepted_tokens - accepted_before) as usize,
+            elapsed,
+        });
         Ok(())
     }
 

@@ -8,16 +8,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use soliton_graph::Sampled;
-use soliton_plan::{Backend, MAX_DECODE_ROWS, PAGE_POSITIONS};
+use soliton_plan::{Backend, PAGE_POSITIONS};
 
 use crate::engine::Command;
 use crate::history::{Arithmetic, History};
 use crate::job::SequenceId;
 use crate::job::{Job, Kind, likeliest};
 use crate::memory::Memory;
+use crate::programs::widest;
 use crate::runner::Runner;
 use crate::slot::Slot;
-use crate::speculation::{MAX_DRAFT_TOKENS, Speculator};
+use crate::speculation::Speculator;
 use crate::states::{Purpose, States};
 use crate::status::Status;
 use crate::{Error, Fit, Settings, Stats, Trace};
@@ -102,10 +103,10 @@ impl<B: Backend> Scheduler<B> {
             Command::TakeTrace(reply) => drop(reply.send(self.runner.trace.take())),
             Command::WarmUp(reply) => {
                 let outcome = self.status.lost().map_or_else(|| self.runner.warm_up(self.widest()), Err);
-                let outcome = outcome.and_then(|()| self.speculator.warm_up());
                 self.publish();
                 let _ = reply.send(outcome);
             }
+            Command::PrepareSpeculation(reply) => drop(reply.send(self.runner.prepare_speculation())),
             Command::Swap(swap) => self.swaps.push_back(swap),
             Command::Draft(draft) => self.speculator.set_draft(draft, &self.fit),
             Command::FixDraftTokens(count) => self.speculator.fixed = count,
@@ -136,7 +137,7 @@ impl<B: Backend> Scheduler<B> {
 
     /// The most rows in a launch.
     fn widest(&self) -> usize {
-        (self.max_batch + self.speculator.fixed.unwrap_or(0)).clamp(1 + MAX_DRAFT_TOKENS, MAX_DECODE_ROWS)
+        widest(self.max_batch + self.speculator.fixed.unwrap_or(0))
     }
 
     fn publish(&self) -> Stats {

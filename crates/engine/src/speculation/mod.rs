@@ -1,6 +1,7 @@
 //! Proposes the tokens that come next. A draft token is a row of the next step, and counts only if it is what the row
 //! before it picks. So nothing here can change a result.
 
+mod balance;
 mod costs;
 mod lookup;
 
@@ -10,6 +11,7 @@ use soliton_graph::TokenId;
 
 use crate::job::Reply;
 use crate::{Engine, Error, Fit, Sequence, Stats};
+use balance::Balance;
 use costs::Costs;
 
 /// For one sequence in one step.
@@ -29,6 +31,23 @@ const MAX_TRIAL_BATCH: usize = 4;
 
 /// The most tokens that a draft catches up on by decode. More are prefilled.
 pub(crate) const CATCH_UP: usize = 1 + MAX_DRAFT_TOKENS;
+
+/// The longest launch where a draft token may turn up after any token.
+const LAUNCH_TIME: Duration = Duration::from_millis(8);
+
+/// What a GPU is taken to lose between two launches, and the most that this is of a step.
+const LAUNCH_GAP: Duration = Duration::from_micros(60);
+const MOST_GAP: f64 = 0.15;
+
+/// A launch that ran to its end.
+pub(crate) struct Launched {
+    pub sequences: usize,
+    pub rows: usize,
+    pub steps: usize,
+    pub draft_tokens: usize,
+    pub accepted: usize,
+    pub elapsed: Duration,
+}
 
 /// A sequence that could verify up to `most` draft tokens in the next step.
 pub(crate) struct Want<'a> {
@@ -82,12 +101,13 @@ pub(crate) struct Speculator {
     /// See [`Engine::fix_draft_tokens`].
     pub fixed: Option<usize>,
     costs: Costs,
+    balance: Balance,
     vocab: usize,
 }
 
 impl Speculator {
     pub fn new(lookup: bool, vocab: usize) -> Self {
-        Self { lookup, draft: None, fixed: None, costs: Costs::new(), vocab }
+        Self { lookup, draft: None, fixed: None, costs: Costs::new(), balance: Balance::new(), vocab }
     }
 
     pub fn set_draft(&mut self, draft: Engine, main: &Fit) {
@@ -100,10 +120,6 @@ impl Speculator {
         self.lookup || self.draft.is_some() || self.fixed.is_some()
     }
 
-    pub fn warm_up(&self) -> Result<(), Error> {
-        self.draft.as_ref().map_or(Ok(()), Engine::warm_up)
-    }
-
     pub fn with_drafts_work(&self, mut stats: Stats) -> Stats {
         if let Some(draft) = self.draft.as_ref().map(Engine::latest_stats) {
             stats.counters.kernel_compiles += draft.counters.kernel_compiles;
@@ -113,18 +129,55 @@ impl Speculator {
         stats
     }
 
-    pub fn note_step(&mut self, sequences: usize, rows: usize, time: Duration) {
-        self.costs.note_step(sequences, rows, time);
+    pub fn note_launch(&mut self, &Launched { sequences, rows, steps, draft_tokens, accepted, elapsed }: &Launched) {
+        self.balance.note_steps(steps);
+        if let Some(plain) = self.costs.plain(sequences).filter(|_| draft_tokens > 0) {
+            let added = (elapsed.div_duration_f64(plain) - 1.0).max(0.0);
+            self.balance.add(accepted as f64 / sequences as f64 - added);
+        }
+        self.costs.note_step(sequences, rows, elapsed / steps as u32);
     }
 
-    /// Makes up to `room` draft tokens in all, for a launch of `sequences`. Returns how many steps it should have at most
-    /// if there are none: few just after a right draft token, since another is likely soon.
-    pub fn propose(&mut self, wants: &mut [Want<'_>], sequences: usize, mut room: usize) -> usize {
+    /// Makes up to `room` draft tokens in all, for a launch of `sequences` that would have `steps` steps. Returns how
+    /// many it should have if there are none.
+    pub fn propose(&mut self, wants: &mut [Want<'_>], sequences: usize, room: usize, steps: usize) -> usize {
         wants.iter_mut().for_each(|want| want.reply.record.review(want.tokens));
-        if self.fixed.is_none() && self.costs.needs_plain_step(sequences) {
-            return 1;
+        let most = self.fixed.unwrap_or(MAX_DRAFT_TOKENS);
+        wants.iter_mut().for_each(|want| want.most = want.most.min(most));
+        if self.fixed.is_some() {
+            self.draft(wants, sequences, room);
+            return steps;
         }
-        wants.iter_mut().for_each(|want| want.most = want.most.min(self.fixed.unwrap_or(MAX_DRAFT_TOKENS)));
+        if room == 0 || wants.is_empty() {
+            return steps;
+        }
+        let Some(plain) = self.costs.plain(sequences).filter(|_| !self.costs.needs_plain_step()) else { return 1 };
+        // Launches are short just after a right draft token, since another is likely soon.
+        let quiet = wants.iter().map(|want| want.tokens.len() - want.reply.record.last_right).min().unwrap_or(0);
+        let short = steps.min(1 + quiet / 4).min(LAUNCH_TIME.div_duration_f64(plain) as usize).max(1);
+        if self.draft.is_some() {
+            self.draft(wants, sequences, room);
+            return short;
+        }
+
+        // Lookup is on by default, so all that it costs is counted.
+        if self.costs.depth(sequences, std::iter::repeat_n(1.0, room.min(most))) == 0 {
+            return steps;
+        }
+        let gap = LAUNCH_GAP.div_duration_f64(plain).min(MOST_GAP);
+        let start = Instant::now();
+        let chosen = if let Some(owed) = self.balance.steps_owed(gap) {
+            owed.clamp(1, steps)
+        } else {
+            self.draft(wants, sequences, room.min(self.costs.rows_within(self.balance.stake())));
+            if wants.iter().all(|want| want.draft_tokens.is_empty()) { short } else { 1 }
+        };
+        let shortening = gap * (1.0 - chosen as f64 / steps as f64);
+        self.balance.add(-shortening - start.elapsed().div_duration_f64(plain));
+        chosen
+    }
+
+    fn draft(&mut self, wants: &mut [Want<'_>], sequences: usize, mut room: usize) {
         if self.draft.is_some() {
             if let Err(error) = self.ask_draft(wants, sequences, room) {
                 tracing::warn!("the draft model failed ({error}); nothing is lost, and decoding goes on without it");
@@ -137,8 +190,7 @@ impl Speculator {
                 room -= want.draft_tokens.len();
             }
         }
-        let quiet = wants.iter().map(|want| want.tokens.len() - want.reply.record.last_right).min();
-        quiet.map_or(usize::MAX, |quiet| 1 + quiet / 4)
+        wants.iter_mut().for_each(|want| want.reply.guide_draft_tokens(&mut want.draft_tokens, self.vocab));
     }
 
     fn look_up(&self, want: &mut Want<'_>, sequences: usize) {

@@ -24,6 +24,7 @@ mod fairness;
 mod memory;
 mod prefixes;
 mod processors;
+mod quirky;
 mod recurrent;
 mod sequences;
 mod serving;

@@ -1,12 +1,15 @@
 //! Draft tokens change the number of steps, and nothing else.
 
-use soliton_engine::draft_bytes;
+use std::sync::{Arc, Mutex};
+
+use soliton_engine::{Ahead, Guide, draft_bytes};
 use soliton_graph::Penalties;
 
+use crate::quirky::{Quirk, Quirky};
 use crate::swapping::edited;
 use crate::*;
 
-on_each_device!(lookup_changes_no_bit, a_draft_changes_no_bit);
+on_each_device!(lookup_changes_no_bit, a_draft_changes_no_bit, draft_tokens_under_a_guide_change_no_bit);
 
 /// A bias towards three tokens makes a reply that often repeats itself, and often does not.
 fn job(seed: u64) -> Job {
@@ -54,6 +57,68 @@ fn lookup_changes_no_bit<B: Backend>(backend: fn() -> B) {
             assert_speculation_changes_no_bit(&setup.start(settings), &expected);
         }
     }
+}
+
+/// Allows three tokens, which depend on the last one and now and then on their count. It fails at one count, in a fork.
+#[derive(Clone)]
+struct Wheel {
+    tokens: Vec<u32>,
+    is_fork: bool,
+}
+
+impl Guide for Wheel {
+    fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
+        assert!(!self.is_fork || self.tokens.len() != 30, "as it was told");
+        let first = self.tokens.last().map_or(0, |last| last % 2) + self.tokens.len() as u32 / 16;
+        Ok(Some(vec![0b111 << first]))
+    }
+
+    fn push(&mut self, token: TokenId) -> Result<(), String> {
+        self.tokens.push(token.0);
+        Ok(())
+    }
+
+    fn fork(&self) -> Option<Box<dyn Guide>> {
+        Some(Box::new(Self { is_fork: true, ..self.clone() }))
+    }
+}
+
+fn draft_tokens_under_a_guide_change_no_bit<B: Backend>(backend: fn() -> B) {
+    let guided = |seed| {
+        let (prompt, request) = job(seed);
+        let guide = Box::new(Wheel { tokens: Vec::new(), is_fork: false });
+        (prompt, Request { guide: Some(guide), sampling: Sampling { top_k: 2, ..request.sampling }, ..request })
+    };
+    for shape in [Shape::small(), Shape::hybrid()] {
+        let setup = Setup::new(backend, shape);
+        let engine = setup.start(Settings { lookup: true, ..SETTINGS });
+        engine.fix_draft_tokens(Some(4));
+        assert_eq!(together(&engine, (0..4).map(guided)), alone(&setup.start(SETTINGS), (0..4).map(guided)));
+        let stats = engine.stats().unwrap();
+        assert!(stats.accepted_tokens > 20 && stats.guessed_tokens > stats.accepted_tokens + 20, "{stats:?}");
+    }
+}
+
+#[test]
+fn a_reply_does_not_wait_for_the_programs_of_speculation_and_builds_none() {
+    let gate = Arc::new(Mutex::new(()));
+    let model = Shape::small().model();
+    let settings = Settings { lookup: true, ahead: Ahead::Replies(1), ..SETTINGS };
+    let repetitive = || (prompt(1, 20), Request { bias: vec![(TokenId(1), 99.0)], ..request(1, 370) });
+    let backend = Quirky(lone_cpu(), Quirk::SlowToBuild(Arc::clone(&gate)));
+    let closed = gate.lock().unwrap();
+    let engine = Engine::start(backend, model.graph, &model.weights, &settings).unwrap();
+    let loaded = engine.stats().unwrap();
+    let plain = ask(&engine, repetitive());
+    let before = engine.stats().unwrap();
+    drop(closed);
+    assert_eq!(before.guessed_tokens, 0);
+
+    engine.prepare_speculation().unwrap();
+    assert_eq!(ask(&engine, repetitive()), plain);
+    let after = engine.stats().unwrap();
+    assert!(after.accepted_tokens > 0, "{after:?}");
+    assert_eq!(after.plans_built, loaded.plans_built);
 }
 
 fn a_draft_changes_no_bit<B: Backend>(backend: fn() -> B) {

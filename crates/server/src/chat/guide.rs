@@ -60,6 +60,10 @@ impl Guide for Grammars {
         self.alive.retain_mut(|matcher| matcher.consume_token(token.0).map_err(|e| error = failure(e)).is_ok());
         if self.alive.is_empty() { Err(error) } else { Ok(()) }
     }
+
+    fn fork(&self) -> Option<Box<dyn Guide>> {
+        Some(Box::new(Self::fork(self)))
+    }
 }
 
 fn failure(error: impl ToString) -> String {

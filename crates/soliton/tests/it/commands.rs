@@ -18,7 +18,9 @@ fn the_streamed_reply_is_the_json_text_and_a_piped_prompt_is_an_argument() {
     for key in ["device", "placement", "kernel_compiles", "plans_built", "launches", "helper_jobs", "replays"] {
         assert!(!reply["stats"][key].is_null(), "{key}");
     }
-    assert_eq!(reply["stats"]["plans_built"], 2);
+    // Speculation adds steps of 2, 4, 8 and 16 rows, whether or not it comes to use them.
+    assert_eq!(reply["stats"]["plans_built"], 6);
+    assert_eq!(json(&mut run("hello --speculate none"))["stats"]["plans_built"], 2);
 }
 
 #[test]

@@ -13,11 +13,11 @@ fn speculation_changes_no_token_and_no_logprob(device: &str) {
             command.arg("one two three four one two three four one two");
             command
         };
-        let plain = json(&mut run());
+        let plain = json(run().args(["--speculate", "none"]));
         assert_eq!(plain["stats"]["guessed_tokens"], 0);
         let drafted = json(run().arg("--draft").arg(fixture("qwen2")));
         assert!(drafted["stats"]["guessed_tokens"].as_u64() > Some(0));
-        for speculative in [json(run().args(["--speculate", "lookup"])), drafted] {
+        for speculative in [json(&mut run()), json(run().args(["--speculate", "lookup"])), drafted] {
             assert_eq!((&speculative["tokens"], &speculative["logprobs"]), (&plain["tokens"], &plain["logprobs"]));
         }
     }

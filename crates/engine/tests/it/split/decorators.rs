@@ -3,11 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use soliton_graph::{Graph, Sampled, TensorSource, random};
-use soliton_plan::{
-    Arithmetic, Backend, Bindings, Chunk, Counters, Error, Exchange, Helper, HelperDevice, HelperWeights, Launch,
-    Layer, Mailbox, Mode, OnStep, Plan, Shapes, StateId, Step, Target, Tile, Verified,
-};
+use soliton_graph::{Graph, TensorSource, random};
+use soliton_plan::{Error, Exchange, Helper, HelperDevice, HelperWeights, Layer, Shapes};
 
 /// Changes each instance of a helper.
 type Wrap = Arc<dyn Fn(Box<dyn Helper>) -> Box<dyn Helper> + Send + Sync>;
@@ -71,67 +68,5 @@ impl Helper for Delayed {
 
     fn run(&mut self, slot: usize, job: &Exchange<'_>) -> Result<(), Error> {
         self.inner.run(slot, job).inspect(|()| self.wait())
-    }
-}
-
-/// A back end that never copies a recurrent state, so a replay starts from what the invalid run left.
-pub struct NeverRestores<B>(pub B);
-
-macro_rules! delegate {
-    (&self $($name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(fn $name(&self, $($arg: $type),*) -> $result {
-            self.0.$name($($arg),*)
-        })*
-    };
-    (&mut self $($name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(fn $name(&mut self, $($arg: $type),*) -> $result {
-            self.0.$name($($arg),*)
-        })*
-    };
-}
-
-fn unwrapped<B: Backend>(bindings: Bindings<'_, NeverRestores<B>>) -> Bindings<'_, B> {
-    let Bindings { program, weights, cache, mailbox, trace } = bindings;
-    Bindings { program, weights, cache, mailbox, trace }
-}
-
-impl<B: Backend> Backend for NeverRestores<B> {
-    type Weights = B::Weights;
-    type Cache = B::Cache;
-    type Program = B::Program;
-
-    fn copy_state(&mut self, _: &mut B::Cache, _: StateId, _: StateId) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {
-        self.0.prefill(unwrapped(bindings), chunk)
-    }
-
-    fn decode(&mut self, bindings: Bindings<'_, Self>, launch: &Launch<'_>, on_step: OnStep<'_>) -> Result<(), Error> {
-        self.0.decode(unwrapped(bindings), launch, on_step)
-    }
-
-    delegate! { &self
-        name() -> String;
-        counters() -> Counters;
-        arithmetic() -> Arithmetic;
-        free_memory() -> Result<u64, Error>;
-        target(graph: &Graph, mode: Mode) -> Target;
-        tiles(plan: &Plan, step: &Step) -> Vec<Tile>;
-        weight_bytes(graph: &Graph, source: &dyn TensorSource) -> Result<Vec<u64>, Error>;
-        page_bytes(graph: &Graph) -> u64;
-        state_bytes(graph: &Graph) -> u64;
-    }
-
-    delegate! { &mut self
-        read_bandwidth() -> Result<f64, Error>;
-        load_weights(graph: &Graph, source: &dyn TensorSource) -> Result<B::Weights, Error>;
-        new_cache(graph: &Graph) -> Result<B::Cache, Error>;
-        grow_cache(cache: &mut B::Cache, pages: usize) -> Result<(), Error>;
-        grow_states(cache: &mut B::Cache, states: usize) -> Result<(), Error>;
-        new_mailbox(rows: usize, width: usize) -> Result<Mailbox, Error>;
-        prepare(plan: Verified, weights: &B::Weights) -> Result<B::Program, Error>;
-        logits(program: &B::Program, row: usize) -> Result<Vec<f32>, Error>;
     }
 }

@@ -7,8 +7,9 @@ use soliton_engine::{Comeback, Drill, Engine, Fault, FaultKind, Generated, Split
 use soliton_graph::random;
 use soliton_plan::Backend;
 
-use super::decorators::{NeverRestores, delayed};
+use super::decorators::delayed;
 use super::{CHUNK, LAYERS, REPLY, converse, helper, shape, split, start};
+use crate::quirky::{Quirk, Quirky};
 use crate::{SETTINGS, cpu, generate, holding, prompt, request};
 
 /// The jobs of each of a conversation's first runs: two wavefronts, a plain chunk and two decode steps.
@@ -52,8 +53,12 @@ pub fn check_restore_is_needed<B: Backend>(backend: impl Fn() -> B) {
         let job = JOBS[..=at].iter().sum();
         let settings = faulty(vec![Fault { kind: FaultKind::Error, job }], 1);
         let expected = run(backend(), &retired_after(at)).0;
-        assert_eq!(run(NeverRestores(backend()), &retired_after(at)).0, expected, "with no replay, in run {at}");
-        assert_ne!(run(NeverRestores(backend()), &settings).0, expected, "in run {at}");
+        assert_eq!(
+            run(Quirky(backend(), Quirk::NeverRestores), &retired_after(at)).0,
+            expected,
+            "with no replay, in run {at}"
+        );
+        assert_ne!(run(Quirky(backend(), Quirk::NeverRestores), &settings).0, expected, "in run {at}");
     }
 }
 

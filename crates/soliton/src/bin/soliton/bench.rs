@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
+use soliton::Speculation;
 use soliton::internal::{self, AnyBackend};
-use soliton_engine::{Engine, Request, Trace};
+use soliton_engine::{Ahead, Engine, Request, Trace};
 use soliton_graph::{Penalties, Sampling, TokenId, random};
 use soliton_plan::{Backend, MAX_DECODE_ROWS};
 
@@ -28,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "ROWS", value_parser = flags::batch, conflicts_with_all = ["speculate", "draft"])]
     verify: Option<usize>,
     /// How a GPU launches decode
-    #[arg(long, value_enum, default_value = "megakernel", conflicts_with = "dispatch")]
+    #[arg(long, value_enum, default_value = "megakernel", conflicts_with_all = ["dispatch", "speculate", "draft"])]
     launches: Launches,
     /// Timed runs, after one warm-up
     #[arg(long, value_name = "N", default_value = "3", value_parser = flags::positive)]
@@ -71,7 +72,8 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         "--prompt and --new make {tokens} tokens, more than the context of {context}; raise --context"
     );
 
-    let mut builder = args.model.builder().context(context);
+    let builder = args.model.builder().context(context).speculate(args.model.speculate.unwrap_or(Speculation::None));
+    let mut builder = internal::building_ahead(builder, Ahead::Replies(batch));
     let checkpoint = internal::open_checkpoint(&mut builder)?;
     let mut backend = internal::open_backend(&builder)?;
     match (args.launches, &mut backend) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use soliton::internal;
-use soliton_engine::Engine;
+use soliton_engine::{Ahead, Engine};
 use soliton_models::{Baseline, Checkpoint};
 use soliton_server::{Config, Ending, Loader, Server};
 
@@ -162,7 +162,7 @@ impl Loader for Flags {
     }
 
     fn start(&self, checkpoint: &Checkpoint) -> Result<Engine, String> {
-        let builder = self.model().builder().max_batch(self.max_batch);
+        let builder = internal::building_ahead(self.model().builder().max_batch(self.max_batch), Ahead::Everything);
         let engine = internal::start(builder, checkpoint).map_err(|error| error.to_string())?;
         engine.warm_up().map_err(|error| error.to_string())?;
         Ok(engine)

@@ -1,0 +1,93 @@
+//! Programs that are being built on threads of their own, while the weights load or the engine runs.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+
+use soliton_plan::{Builder, Built, Error, Target};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// A request will wait for it.
+    Needed,
+    /// Only speculation wants it, so it takes no core from an earlier order.
+    Spare,
+}
+
+pub(crate) type Outcome<P> = Result<Built<P>, Error>;
+
+struct Order<P> {
+    target: Target,
+    /// Gives `None` if the engine closed before the build began.
+    thread: JoinHandle<Option<Outcome<P>>>,
+    /// Disconnects when the thread ends.
+    ended: flume::Receiver<()>,
+}
+
+impl<P> Order<P> {
+    fn wait(self) -> Option<Outcome<P>> {
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+pub(crate) struct Orders<P> {
+    pending: Vec<Order<P>>,
+    /// How many builds can run at once without slowing each other, given that two threads may share a core.
+    lanes: usize,
+    /// It guards no other data, so its ordering is relaxed.
+    closed: Arc<AtomicBool>,
+}
+
+impl<P: Send + 'static> Orders<P> {
+    pub fn new() -> Self {
+        let lanes = (thread::available_parallelism().map_or(1, NonZero::get) / 2).max(1);
+        Self { pending: Vec::new(), lanes, closed: Arc::default() }
+    }
+
+    pub fn contains(&self, target: Target) -> bool {
+        self.pending.iter().any(|order| order.target == target)
+    }
+
+    pub fn place(&mut self, builder: &Builder<P>, target: Target, urgency: Urgency) -> Result<(), Error> {
+        let earlier = match urgency {
+            Urgency::Needed => 0,
+            Urgency::Spare => (self.pending.len() + 1).saturating_sub(self.lanes),
+        };
+        let earlier: Vec<_> = self.pending[..earlier].iter().map(|order| order.ended.clone()).collect();
+        let (running, ended) = flume::bounded(0);
+        let builder = Arc::clone(builder);
+        let closed = Arc::clone(&self.closed);
+        let build = move || {
+            let _running = running;
+            for order in earlier {
+                let _ = order.recv();
+            }
+            (!closed.load(Ordering::Relaxed)).then(|| builder(target))
+        };
+        let thread = thread::Builder::new().name("soliton-build".into()).spawn(build);
+        let thread = thread.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?;
+        self.pending.push(Order { target, thread, ended });
+        Ok(())
+    }
+
+    /// Gives `None` if `target` was not ordered.
+    pub fn wait_for(&mut self, target: Target) -> Option<Outcome<P>> {
+        let index = self.pending.iter().position(|order| order.target == target)?;
+        self.pending.remove(index).wait()
+    }
+
+    /// One of the decode programs that are built. This never waits.
+    pub fn take_built_decode(&mut self) -> Option<(Target, Outcome<P>)> {
+        let target = self.pending.iter().find(|order| order.target.decode && order.thread.is_finished())?.target;
+        Some((target, self.wait_for(target)?))
+    }
+}
+
+/// A compiler cannot be stopped, and a process must not exit under one. Its kernels reach the cache on disk.
+impl<P> Drop for Orders<P> {
+    fn drop(&mut self) {
+        self.closed.store(true, Ordering::Relaxed);
+        self.pending.drain(..).for_each(|order| drop(order.thread.join()));
+    }
+}
