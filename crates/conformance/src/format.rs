@@ -49,7 +49,10 @@ mod tests {
         for format in Format::ALL.into_iter().filter(|format| format.is_quantised()) {
             let model = Shape { width: 256, vocab: 131, blocks: vec![], format, ..Shape::small() }.model();
             let right = Evaluator::new(&model.graph, &model.weights).unwrap();
-            for byte in 0..format.block_bytes() {
+            // The low half of an f32 scale is finer than the bf16 that a GPU rounds it to.
+            let has_f32 = [Format::ScaledNvfp4, Format::Fp8].contains(&format);
+            let is_fine = |byte: &usize| has_f32 && (3..=4).contains(&(format.block_bytes() - byte));
+            for byte in (0..format.block_bytes()).filter(|byte| !is_fine(byte)) {
                 let damage = |spec: &WeightSpec, _: &Tensor, data: &mut [u8]| {
                     if spec.name == "head.weight" {
                         data.chunks_mut(format.block_bytes()).for_each(|block| block[byte] ^= 0xFF);

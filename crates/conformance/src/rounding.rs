@@ -140,7 +140,7 @@ fn product_of(op: &Op, input: Value) -> Option<WeightId> {
 pub fn product_input(arithmetic: Arithmetic, format: Format, streams: bool, x: Vec<f32>) -> Vec<f32> {
     match format {
         Format::Bf16 if arithmetic.bf16_pairs_in_prefill && !streams => to_bf16(&x),
-        _ if format.is_quantised() && arithmetic.int8_inputs => to_int8(&x),
+        _ if format.has_integer_levels() && arithmetic.int8_inputs => to_int8(&x),
         _ => x,
     }
 }
@@ -201,9 +201,13 @@ pub fn bf16_matrix(tensor: &Tensor) -> Result<Tensor, SourceError> {
     })
 }
 
-/// The scale and the offset of each [`SCALE_GROUP`] of a row. They follow from what the row decodes to with all the
-/// bits of its codes clear, and with all of them set.
+/// The scale and the offset of each [`SCALE_GROUP`] of a row. Without a grid, they follow from what the row decodes to
+/// with all the bits of its codes clear, and with all of them set.
 fn factors(format: Format, row: &[u8]) -> Vec<(f32, f32)> {
+    if let Some(grid) = format.grid() {
+        let scales = row.chunks(format.block_bytes()).flat_map(|block| grid.scales(&(grid.read)(block)));
+        return scales.map(|scale| (scale, 0.0)).collect();
+    }
     // The bytes of a block that hold codes, and the levels of those two codes.
     let (codes, clear_level, set_level) = match format {
         Format::Q8_0 => (2..34, 0.0, -1.0),
@@ -219,7 +223,10 @@ fn factors(format: Format, row: &[u8]) -> Vec<(f32, f32)> {
         Format::Iq4Nl => (2..18, -127.0, 113.0),
         Format::Iq4Xs => (8..136, -127.0, 113.0),
         Format::Mxfp4 => (1..17, 0.0, -12.0),
-        Format::F32 | Format::F16 | Format::Bf16 => unreachable!("a float has no factors"),
+        Format::Nvfp4 | Format::ScaledNvfp4 => (4..36, 0.0, -12.0),
+        // In steps of the least subnormal.
+        Format::Fp8 => (0..64, 0.0, -480.0 * 512.0),
+        _ => unreachable!("a float has no factors"),
     };
     let decode_with = |byte: u8| {
         let mut bytes = row.to_vec();

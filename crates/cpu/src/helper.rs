@@ -53,14 +53,18 @@ impl HelperDevice for CpuHelper {
         ids.dedup();
         let size = |&id: &WeightId| {
             let (spec, format) = (graph.weight(id), source.format(graph.weight(id))?);
-            Ok(if spec.role == WeightRole::Matrix { Repacked::bytes(format, spec.rows, spec.columns) } else { 0 })
+            Ok(match spec.role {
+                WeightRole::Matrix if format.has_integer_levels() => Repacked::bytes(format, spec.rows, spec.columns),
+                WeightRole::Matrix => spec.rows * format.row_bytes(spec.columns),
+                _ => 0,
+            })
         };
         let sizes = ids.iter().map(size).collect::<Result<Vec<_>, Error>>()?;
         let (mut pool, mut weights) = (Cpu::new(self.options.clone())?.pool, HashMap::new());
         for (id, slab) in ids.into_iter().zip(Slab::allocate(&sizes, "the helper's weights")?) {
             let tensor = source.tensor(graph.weight(id))?;
             let weight = match graph.weight(id).role {
-                WeightRole::Matrix if tensor.format.is_quantised() => {
+                WeightRole::Matrix if tensor.format.has_integer_levels() => {
                     Weight::Repacked(Repacked::new(&tensor, slab, &mut pool)?)
                 }
                 WeightRole::Matrix => Weight::InPlace(copy(tensor, slab, &mut pool)?),

@@ -30,11 +30,11 @@ fn repacked_bytes(graph: &Graph, source: &dyn TensorSource) -> Result<Vec<usize>
     for weight in graph.nodes().iter().filter_map(product).flat_map(|weight| graph.slots_of(weight)) {
         let spec = graph.weight(weight);
         let format = source.format(spec)?;
-        if format.is_quantised() {
-            if !format.fits(spec.columns) {
-                // The source says best what is wrong.
-                source.tensor(spec)?;
-            }
+        if !format.fits(spec.columns) {
+            // The source says best what is wrong.
+            source.tensor(spec)?;
+        }
+        if format.has_integer_levels() {
             sizes[weight.index()] = Repacked::bytes(format, spec.rows, spec.columns);
         }
     }

@@ -17,41 +17,50 @@ const BLOCK: Block = Block { threads: 256, shared_bytes: 0 };
 /// The columns that a block of `unpack` takes.
 const UNPACK_COLUMNS: usize = 4 * BLOB_COLUMNS;
 
-/// Each format with the bytes of its blob, in the order of `with_format` in `kernels/quant/formats.cuh`.
-const PACKED: [(Format, u16); 13] = [
-    (Format::Q8_0, 2176),
-    (Format::Q4_0, 1152),
-    (Format::Q4_1, 1280),
-    (Format::Q5_0, 1408),
-    (Format::Q5_1, 1536),
-    (Format::Q2K, 672),
-    (Format::Q3K, 928),
-    (Format::Q4K, 1184),
-    (Format::Q5K, 1440),
-    (Format::Q6K, 1696),
-    (Format::Iq4Nl, 1152),
-    (Format::Iq4Xs, 1184),
-    (Format::Mxfp4, 1088),
+/// The formats of each layout with the bytes of its blob, in the order of `with_format` in `kernels/quant/formats.cuh`.
+const PACKED: [(&[Format], u16); 19] = [
+    (&[Format::Q8_0], 2176),
+    (&[Format::Q4_0], 1152),
+    (&[Format::Q4_1], 1280),
+    (&[Format::Q5_0], 1408),
+    (&[Format::Q5_1], 1536),
+    (&[Format::Q2K], 672),
+    (&[Format::Q3K], 928),
+    (&[Format::Q4K], 1184),
+    (&[Format::Q5K], 1440),
+    (&[Format::Q6K], 1696),
+    (&[Format::Iq4Nl], 1152),
+    (&[Format::Iq4Xs], 1184),
+    (&[Format::Mxfp4], 1088),
+    (&[Format::Iq3S], 1120),
+    (&[Format::Iq3Xxs], 864),
+    (&[Format::Iq2S, Format::Iq2Xs, Format::Iq2Xxs], 672),
+    (&[Format::Iq1S, Format::Iq1M], 480),
+    (&[Format::Nvfp4, Format::ScaledNvfp4], 1184),
+    (&[Format::Fp8], 2176),
 ];
 
 /// How a matrix is held on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
-    /// The kernels' number for the format.
+    /// The kernels' number for the layout.
     pub id: u8,
     pub blob_bytes: u16,
+    /// Of a block that is packed, which tells apart the formats that share a layout.
+    block_bytes: u8,
 }
 
 impl Packing {
     /// Row-major bf16, which every float format becomes.
-    pub const DENSE: Self = Self { id: 0, blob_bytes: 0 };
+    pub const DENSE: Self = Self { id: 0, blob_bytes: 0, block_bytes: 0 };
 
     pub fn of(format: Format) -> Self {
         if !format.is_quantised() {
             return Self::DENSE;
         }
-        let index = PACKED.iter().position(|&(packed, _)| packed == format).expect("every quantised format is listed");
-        Self { id: index as u8 + 1, blob_bytes: PACKED[index].1 }
+        let index =
+            PACKED.iter().position(|(formats, _)| formats.contains(&format)).expect("every quantised format is listed");
+        Self { id: index as u8 + 1, blob_bytes: PACKED[index].1, block_bytes: format.block_bytes() as u8 }
     }
 
     /// This packing's bit in a kernel's `FORMATS`.
@@ -68,7 +77,7 @@ impl Packing {
 
     #[cfg(test)]
     pub fn all_packed() -> impl Iterator<Item = Self> {
-        Format::ALL.into_iter().filter(|format| format.is_quantised()).map(Self::of)
+        PACKED.into_iter().map(|(formats, _)| Self::of(formats[0]))
     }
 }
 
@@ -82,7 +91,31 @@ shared_struct! {
 }
 
 pub fn header() -> String {
-    abi::header(&["types.cuh"], &[Weight::definition()])
+    abi::header(&["types.cuh"], &[Weight::definition(), grids()])
+}
+
+/// The grids of the IQ formats, as `kernels/quant/grids.cuh` reads them.
+fn grids() -> String {
+    let table = |declaration: &str, formats: &[Format], entries: usize, field: fn(usize, i8) -> u64| {
+        let grids = formats.iter().map(|format| format.grid().expect("it has a grid"));
+        let words = grids.flat_map(|grid| {
+            let word = |digits: &[u8]| {
+                digits.iter().enumerate().map(|(i, &digit)| field(i, grid.levels[usize::from(digit)])).sum()
+            };
+            grid.digits.chunks(grid.run).map(word).collect::<Vec<u64>>()
+        });
+        let words: String = words.take(entries).map(|word| format!("{word:#x},")).collect();
+        format!("static __device__ const {declaration}[{entries}] = {{{words}}};\n")
+    };
+    let magnitude = |i, level| (level as u64) << (8 * i);
+    let odd_level = |i, level| ((level + 15) as u64 / 2) << (i % 2 * 16 + i / 2 * 4);
+    let tables = [
+        table("u32 IQ3_S_GRID", &[Format::Iq3S], 512, magnitude),
+        table("u32 IQ3_XXS_GRID", &[Format::Iq3Xxs], 256, magnitude),
+        table("u64 IQ2_GRIDS", &[Format::Iq2Xxs, Format::Iq2Xs, Format::Iq2S], 1792, magnitude),
+        table("u32 IQ1_GRID", &[Format::Iq1S], 2048, odd_level),
+    ];
+    tables.concat()
 }
 
 impl Weight {
@@ -104,21 +137,22 @@ pub struct Rows {
 pub struct Converter {
     pack: Function,
     unpack: Function,
+    block_bytes: u64,
 }
 
 impl Converter {
     pub fn load(device: &Device, packing: Packing) -> Result<Self, Error> {
         let load = |name| Function::load(device, &packing.converter_source(), name, BLOCK);
-        Ok(Self { pack: load(c"pack")?, unpack: load(c"unpack")? })
+        Ok(Self { pack: load(c"pack")?, unpack: load(c"unpack")?, block_bytes: packing.block_bytes.into() })
     }
 
-    /// Queues the packing of ggml's blocks at `from` into `rows`.
+    /// Queues the packing of the blocks at `from` into `rows`.
     ///
     /// # Safety
     /// Both are device memory of that shape in this format, and `rows` is zeroed.
     pub unsafe fn pack(&self, from: u64, rows: Rows) -> Result<(), Error> {
         let blobs = rows.count.div_ceil(COLUMN_GROUP) * rows.columns.div_ceil(BLOB_COLUMNS);
-        let parameter = [from, rows.weight.address, words(rows.count, rows.columns)];
+        let parameter = [from, rows.weight.address, words(rows.count, rows.columns), self.block_bytes];
         // SAFETY: the parameter is `Pack`; the rest is the caller's promise.
         unsafe { self.pack.launch(blobs, &parameter) }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::format::{Factors, set_half};
+use crate::format::{Factors, Scale, set_half};
 use crate::{Format, SourceError, Tensor, TensorSource, WeightRole, WeightSpec};
 
 /// The `index`th output of SplitMix64 seeded with `key`.
@@ -129,10 +129,17 @@ impl Blocks {
         }
         rest.copy_from_slice(&hash(key, words.len() as u64).to_le_bytes()[..rest.len()]);
 
+        // Where a row has a factor of its own, its blocks' scales are about this, and it is the rest.
+        let local = 64.0 * (1.0 + 0.5 * signed_unit(key, 0));
+        let row_factor = if key >> 63 == 0 { self.scale / local } else { -local / self.scale };
+        let scale = if self.at.row.is_some() { local } else { self.scale };
         for (index, block) in bytes.chunks_exact_mut(self.format.block_bytes()).enumerate() {
             let bits = hash(!key, index as u64);
             let size = (1.0 + 0.5 * signed_unit(bits, 0)).copysign(signed_unit(bits, 1));
-            self.at.scale.set(block, size * self.scale);
+            self.at.scale.set(block, size * scale);
+            if let Some(at) = self.at.row {
+                Scale::Single(at).set(block, row_factor);
+            }
             if let Some(at) = self.at.offset {
                 set_half(block, at, size * self.offset * (1.0 + 0.25 * signed_unit(bits, 2)));
             }

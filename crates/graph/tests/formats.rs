@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fs;
 use std::sync::Arc;
 
@@ -9,8 +10,11 @@ fn fixture(name: &str, extension: &str) -> Vec<u8> {
     fs::read(format!("{}/../../tests/fixtures/formats/{name}.{extension}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
+/// The two that GGUF lacks are checked where safetensors are read.
 fn quantised() -> impl Iterator<Item = Format> {
-    Format::ALL.into_iter().filter(|format| format.is_quantised())
+    Format::ALL
+        .into_iter()
+        .filter(|format| format.is_quantised() && ![Format::ScaledNvfp4, Format::Fp8].contains(format))
 }
 
 fn matrix(rows: usize, columns: usize) -> WeightSpec {
@@ -33,6 +37,17 @@ fn every_format_decodes_to_the_same_bits_as_the_gguf_package() {
         let (blocks, expected) = file.split_at(format.row_bytes(values.len()));
         format.decode(blocks, &mut values);
         assert!(values.iter().flat_map(|value| value.to_le_bytes()).eq(expected.iter().copied()), "{format:?}");
+    }
+}
+
+/// The fixtures' random blocks reach only some of a grid.
+#[test]
+fn every_entry_of_each_grid_has_the_levels_of_the_gguf_package() {
+    let expected: HashMap<String, u64> = serde_json::from_slice(&fixture("grids", "json")).unwrap();
+    for (format, grid) in quantised().filter_map(|format| Some((format, format.grid()?))) {
+        let levels = grid.digits.iter().map(|&digit| grid.levels[usize::from(digit)] as u8);
+        let digest = levels.fold(0, |digest: u64, level| digest.wrapping_mul(257).wrapping_add(level.into()));
+        assert_eq!(digest, expected[format.name()], "{format:?}");
     }
 }
 

@@ -4,10 +4,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use soliton_graph::{Format, Graph, MixedWeights, Penalties, Sampling, TensorSource, TokenId, WeightRole};
+use soliton_graph::{Format, Graph, MixedWeights, Penalties, Sampling, TensorSource, TokenId, WeightRole, WeightSpec};
 
 use crate::family::config::gpt_oss::has_mxfp4_experts;
 use crate::family::config::mistral::BETA;
+use crate::family::config::quantised_format;
 use crate::family::{self, Config};
 use crate::files::{self, CONFIG, GENERATION_CONFIG, TOKENIZER};
 use crate::layout::{self, Style};
@@ -232,8 +233,9 @@ impl Checkpoint {
             Some("float32") => Format::F32,
             Some(_) => return Err(settings.unsupported(key, "the supported types are bfloat16, float16 and float32")),
         };
+        let quantised = if has_mxfp4_experts(&settings) { Some(Format::Mxfp4) } else { quantised_format(&settings)? };
         let graph = config.graph();
-        let weights = random_weights(&graph, format, if has_mxfp4_experts(&settings) { Format::Mxfp4 } else { format });
+        let weights = random_weights(&graph, format, quantised);
         let no_text = Error::not_found(
             path,
             "is a bare config, with random weights and no tokenizer; to work with text, give a model's folder or hub id, \
@@ -253,17 +255,23 @@ impl Checkpoint {
             tokenizer: Err(no_text.clone()),
             template: Err(no_text),
             tokenizer_config: TokenizerConfig::default(),
-            mtp: Mtp::new(&config, move |config| Ok(Arc::new(random_weights(&config.graph(), format, format))))
+            mtp: Mtp::new(&config, move |config| Ok(Arc::new(random_weights(&config.graph(), format, None))))
                 .filter(|_| settings.value(mtp::LAYERS).is_some_and(|layers| layers != 0)),
             settings: Ok(settings),
         })
     }
 }
 
-fn random_weights(graph: &Graph, format: Format, expert_format: Format) -> MixedWeights {
+/// As in published checkpoints, MXFP4 is for experts, and the other `quantised` formats are for all projections.
+fn random_weights(graph: &Graph, float: Format, quantised: Option<Format>) -> MixedWeights {
     let matrices = graph.weights().iter().filter(|spec| spec.role == WeightRole::Matrix);
-    let format = |name: &str| if name.contains(layout::EXPERTS) { expert_format } else { format };
-    MixedWeights { seed: 0, formats: matrices.map(|spec| (spec.name.clone(), format(&spec.name))).collect() }
+    let format = |spec: &WeightSpec| match quantised {
+        Some(Format::Mxfp4) if spec.name.contains(layout::EXPERTS) => Format::Mxfp4,
+        Some(Format::Mxfp4) | None => float,
+        Some(format) if spec.name.contains("_proj") && format.fits(spec.columns) => format,
+        Some(_) => float,
+    };
+    MixedWeights { seed: 0, formats: matrices.map(|spec| (spec.name.clone(), format(spec))).collect() }
 }
 
 fn family_end_tokens(config: &Config, tokenizer: &Tokenizer) -> Vec<TokenId> {

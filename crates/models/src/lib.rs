@@ -21,6 +21,7 @@ mod mtp;
 mod platform;
 mod quantise;
 mod rope;
+mod scaled;
 mod settings;
 mod text;
 mod tuning;

@@ -110,6 +110,21 @@ fn nested() -> Shape {
     Shape { width: 256, blocks: vec![Experts], mix: vec![Q6K, F32, Q4K, Q4K, Q6K, Q4K], ..last(mixture) }
 }
 
+/// The embedding, the router, the three projections and the head.
+fn mixed(mix: [Format; 6]) -> Shape {
+    Shape { mix: mix.into(), ..nested() }
+}
+
+fn grids() -> Shape {
+    use Format::*;
+    mixed([Iq3S, F32, Iq1M, Iq2Xs, Iq3Xxs, Iq3S])
+}
+
+fn minifloats() -> Shape {
+    use Format::*;
+    mixed([Fp8, F32, ScaledNvfp4, ScaledNvfp4, Fp8, Fp8])
+}
+
 fn sizes() -> Table {
     let narrow = |mixture| Shape { width: 32, vocab: 40, ..last(mixture) };
     let wide_experts = Mixture { inner: 800, ..Mixture::of(3, 2) };
@@ -128,6 +143,8 @@ fn sizes() -> Table {
         ("experts/f32-and-f16", floats, Test::Ops),
         ("experts/quantised", quantised(), Test::EveryPosition(9)),
         ("experts/quantised-nested", nested(), Test::EveryPosition(3)),
+        ("experts/quantised-grids", grids(), Test::EveryPosition(3)),
+        ("experts/quantised-minifloats", minifloats(), Test::EveryPosition(3)),
         ("experts/rows-9", last(shared(SharedExpert::Normed)), Test::Rows(9)),
         ("experts/rows-32", last(Mixture::of(40, 4)), Test::Rows(32)),
         ("experts/rows-64", last(Mixture::of(8, 2)), Test::Rows(64)),
@@ -147,6 +164,7 @@ fn bits() -> Table {
         ("experts/bits-steps", qwen3_5(), Test::Steps),
         ("experts/bits-among-8", gemma(), Test::Among(8)),
         ("experts/bits-among-8-nested", nested(), Test::Among(8)),
+        ("experts/bits-among-8-grids", grids(), Test::Among(8)),
         ("experts/bits-among-32-quantised", deep_quantised(), Test::Among(32)),
         ("experts/bits-among-64", deep(Mixture::of(256, 8)), Test::Among(64)),
         ("experts/bits-offloaded", Shape { offloaded, ..qwen3_5() }, Test::Homes),

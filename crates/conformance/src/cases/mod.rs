@@ -5,6 +5,7 @@
 
 mod experts;
 mod features;
+mod formats;
 
 use soliton_graph::{Format, Home, Pairing, Recurrence};
 use soliton_plan::{Backend, Split};
@@ -161,7 +162,8 @@ pub fn all() -> Vec<Case> {
         ("bits/among-8", Shape { head_norm: true, ..small() }, Test::Among(8)),
         ("bits/among-32", wide_inner(), Test::Among(32)),
     ];
-    let tables = [table.to_vec(), features::all(), quantised(), recurrent(), mtp(), offloaded(), experts::all()];
+    let tables =
+        [table.to_vec(), features::all(), quantised(), formats::all(), recurrent(), mtp(), offloaded(), experts::all()];
     tables.into_iter().flatten().map(|(name, shape, test)| Case { name, shape, test }).collect()
 }
 

@@ -69,6 +69,7 @@ fn gradients() -> Vec<(&'static str, Setup)> {
     let gated = Shape { rotary_pairs: 32, gated: true, head_norm: true, ..attention(2, 1, 256) };
     let flat = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Iq4Nl, Q8_0, F16, Q4_0];
     let nested = [Q6K, Q4K, Q2K, Q3K, Q5K, Q4K, Iq4Xs, Q6K];
+    let grids_and_minifloats = [Iq3S, Iq2Xs, Fp8, Iq1M, ScaledNvfp4, Iq3Xxs, Iq2Xxs, Nvfp4];
     vec![
         ("train_gradients/feed_forward", full(only(&[Block::FeedForward]), SHORT)),
         ("train_gradients/llama", full(small(), SHORT)),
@@ -103,6 +104,7 @@ fn gradients() -> Vec<(&'static str, Setup)> {
         ("train_lora/down_only", lora(Shape { format: F16, ..mixed() }, 16, &["down"])),
         ("train_lora/flat_blocks", lora(quantised(64, &flat), 4, EVERY_PROJECTION)),
         ("train_lora/nested_blocks", lora(Shape { tied: true, ..quantised(256, &nested) }, 16, &["k", "up"])),
+        ("train_lora/grids_and_minifloats", lora(quantised(256, &grids_and_minifloats), 4, &["q", "down"])),
         ("train_tokens/tied", with_tokens(lora(Shape { tied: true, width: 44, ..layer() }, 4, &["down"]))),
         ("train_tokens/untied", with_tokens(lora(layer(), 4, EVERY_PROJECTION))),
         ("train_tokens/quantised", with_tokens(lora(quantised(64, &flat), 4, &["v"]))),

@@ -3,7 +3,7 @@
 use soliton_graph::Format;
 use soliton_plan::{Epilogue, Linear, Part, Plan, Rows, Step};
 
-use super::formats::{Bf16, Block, F16, F32};
+use super::formats::{Bf16, Block, F16, F32, Fp8};
 use super::matmul::Matrix;
 use super::product::Product;
 use super::quant::{self, Stamp};
@@ -116,6 +116,7 @@ pub fn multiply<S: Simd>(s: S, isa: Isa, product: Product<'_>, stream: bool, pan
         #[cfg(target_arch = "x86_64")]
         Format::Bf16 if isa.rounds_to_bf16() && !stream => packed::paired_product(product, panel),
         Format::Bf16 => floats::<S, Bf16>(s, product, stream, panel),
+        Format::Fp8 => floats::<S, Fp8>(s, product, stream, panel),
         other => unreachable!("{other:?} is repacked when it is loaded"),
     }
 }

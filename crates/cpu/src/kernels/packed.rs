@@ -68,7 +68,7 @@ fn for_each_panel<S: Simd, B: Block>(
     mut take: impl FnMut(Range<usize>, Panel<'_, Line>),
 ) {
     let strips = outputs.len().div_ceil(LANES);
-    for depth in soliton_plan::cut(width, width.div_ceil(DEPTH), LANES) {
+    for depth in soliton_plan::cut(width, width.div_ceil(DEPTH), B::VECTORS * LANES) {
         let blocks = memory.take(depth.len().next_multiple_of(LANES) * strips);
         for (strip, first) in outputs.clone().step_by(LANES).enumerate() {
             pack::<S, B>(s, weight, (first..outputs.end, depth.start), &mut blocks[strip..], strips);
@@ -86,7 +86,7 @@ fn pack<S: Simd, B: Block>(
     strip: &mut [Line],
     pitch: usize,
 ) {
-    let skipped = column / LANES * size_of::<B>();
+    let skipped = column / (B::VECTORS * LANES) * size_of::<B>();
     let rows: [&[u8]; LANES] = std::array::from_fn(|i| &weight.row((rows.start + i).min(rows.end - 1))[skipped..]);
     pack_rows::<S, B>(s, rows, LANES * weight.row_bytes(), strip, pitch);
 }
@@ -99,9 +99,12 @@ pub fn pack_rows<S: Simd, B: Block>(s: S, rows: [&[u8]; LANES], next_strip: usiz
             for (index, lines) in strip.chunks_mut(LANES * pitch).enumerate() {
                 let mut square = [s.splat(0.0); LANES];
                 for (vector, row) in square.iter_mut().zip(&rows) {
-                    let bytes = &row[index * size_of::<B>()..];
+                    let bytes = &row[index / B::VECTORS * size_of::<B>()..];
                     prefetch(bytes.as_ptr().wrapping_add(next_strip), Level::L2);
-                    *vector = B::load_padded(s, bytes);
+                    *vector = match B::VECTORS {
+                        1 => B::load_padded(s, bytes),
+                        _ => bytemuck::from_bytes::<B>(&bytes[..size_of::<B>()]).load_nth(s, index % B::VECTORS),
+                    };
                 }
                 for (column, &vector) in transpose(s, square).iter().enumerate() {
                     lines[column * pitch].0 = s.to_array(vector);

@@ -58,24 +58,28 @@ fn dots<S: Simd, B: Block, const M: usize, const N: usize>(
 ) -> [[f32; N]; M] {
     let whole = inputs[0].len() / LANES;
     let left: [&[[f32; LANES]]; M] = from_fn(|m| &inputs[m].as_chunks().0[..whole]);
-    let right: [&[B]; N] = from_fn(|n| &B::split(weights[n]).0[..whole]);
+    let right: [&[B]; N] = from_fn(|n| &B::split(weights[n]).0[..whole / B::VECTORS]);
     s.enter(
         #[inline(always)]
         move || {
             let mut sums = [[s.splat(0.0); N]; M];
             let (mut x, mut w) = ([s.splat(0.0); M], [s.splat(0.0); N]);
-            for k in 0..whole {
-                for (x, left) in x.iter_mut().zip(&left) {
-                    // SAFETY: it was sliced to `whole` vectors.
-                    *x = s.load(unsafe { left.get_unchecked(k) });
+            for k in 0..whole / B::VECTORS {
+                for vector in 0..B::VECTORS {
+                    for (x, left) in x.iter_mut().zip(&left) {
+                        // SAFETY: it was sliced to `whole` vectors.
+                        *x = s.load(unsafe { left.get_unchecked(k * B::VECTORS + vector) });
+                    }
+                    for (w, right) in w.iter_mut().zip(&right) {
+                        // SAFETY: it was sliced to the blocks of `whole` vectors.
+                        let block = unsafe { right.get_unchecked(k) };
+                        if vector == 0 {
+                            prefetch(std::ptr::from_ref(block).cast::<u8>().wrapping_add(AHEAD), Level::L1);
+                        }
+                        *w = block.load_nth(s, vector);
+                    }
+                    add_products(s, &x, &w, &mut sums);
                 }
-                for (w, right) in w.iter_mut().zip(&right) {
-                    // SAFETY: it was sliced to `whole` blocks.
-                    let block = unsafe { right.get_unchecked(k) };
-                    prefetch(std::ptr::from_ref(block).cast::<u8>().wrapping_add(AHEAD), Level::L1);
-                    *w = block.load(s);
-                }
-                add_products(s, &x, &w, &mut sums);
             }
             if whole * LANES < inputs[0].len() {
                 for (x, input) in x.iter_mut().zip(&inputs) {

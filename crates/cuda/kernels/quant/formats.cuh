@@ -1,35 +1,15 @@
-// The quantised formats. Each says how to read ggml's block, and how its scales combine; quant/blob.cuh
-// does the rest. A weight is scale * (code - ZERO) + offset.
+// The list of quantised layouts, and those in which a weight is scale * (code - ZERO) + offset. Each of these says how
+// to read ggml's block, and how its scales combine; quant/blob.cuh does the rest.
 //
-//   LENGTH, BYTES  the weights and bytes of ggml's block
+//   LENGTH         the weights of ggml's block
 //   LOW, HIGH      the bits of a code, in two planes
 //   code(b, k)     the code of weight k
 //   local(b, j)    the scale bits of weights 32j to 32j + 31
 //   super(b)       the scale bits of the whole block, if HAS_SUPER
 //   affine(local, super, half)  the scale times CODE_SCALE and the offset times SHRUNK, of each 16 weights if HALVES
 #pragma once
-#include "math.cuh"
-
-DEVICE u32 read16(const u8* b) { return b[0] | b[1] << 8; }
-DEVICE u32 read32(const u8* b) { return read16(b) | read16(b + 2) << 16; }
-
-// A bf16 whose bits are a number n below 256 is n * 2^-133, so a code needs no conversion: one multiply-add makes it a
-// weight. To keep the scale in range, weights come out SHRUNK times their size, which changes none of their digits.
-constexpr float SHRUNK = 0x1p-32f;
-constexpr float CODE_SCALE = 0x1p101f;
-constexpr float UNSHRINK = 0x1p32f;
-
-// A byte of a word times a power of two, by way of the mantissa of 2^23: the conversion instructions are slow.
-DEVICE float unsigned_byte(u32 bits, u32 index, float by, float zero = 0.f) {
-  return fmaf(__uint_as_float(permute_bytes(bits, 0x4b000000, 0x7440 + index)), by, -by * (0x1p23f + zero));
-}
-DEVICE float signed_byte(u32 bits, u32 index, float by) { return unsigned_byte(bits ^ 0x8080, index, by, 128.f); }
-
-struct Defaults {
-  using Local = u16;
-  static constexpr u32 LOW = 4, HIGH = 0, ZERO = 0;
-  static constexpr bool HAS_SUPER = false, HAS_OFFSET = false, HALVES = false, LOOKS_UP = false, FLOATS = false;
-};
+#include "quant/grids.cuh"
+#include "quant/minifloats.cuh"
 
 // ---- Blocks of 32, which start with an f16 scale
 
@@ -52,49 +32,34 @@ struct Shifted : Defaults {
   }
 };
 
-// Its codes are signed bytes.
 struct Q8_0 : Scaled {
-  static constexpr u32 BYTES = 34, LOW = 8;
-  DEVICE static u32 code(const u8* b, u32 k) { return b[2 + k]; }
+  static constexpr u32 LOW = 8, ZERO = 128;
+  DEVICE static u32 code(const u8* b, u32 k) { return b[2 + k] ^ 0x80; }
 };
 
 struct Q4_0 : Scaled {
-  static constexpr u32 BYTES = 18, ZERO = 8;
+  static constexpr u32 ZERO = 8;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 2, k); }
 };
 
 struct Q4_1 : Shifted {
-  static constexpr u32 BYTES = 20;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 4, k); }
 };
 
 struct Q5_0 : Scaled {
-  static constexpr u32 BYTES = 22, HIGH = 1, ZERO = 16;
+  static constexpr u32 HIGH = 1, ZERO = 16;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 6, k) | fifth_bit(b + 2, k); }
 };
 
 struct Q5_1 : Shifted {
-  static constexpr u32 BYTES = 24, HIGH = 1;
+  static constexpr u32 HIGH = 1;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 8, k) | fifth_bit(b + 4, k); }
 };
 
 // Its codes index a table of signed bytes.
 struct IQ4_NL : Scaled {
-  static constexpr u32 BYTES = 18;
   static constexpr bool LOOKS_UP = true;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 2, k); }
-};
-
-// ---- Blocks of 32 four-bit floats (E2M1), after one byte of exponent
-
-// A weight is its code's value times 2^(exponent - 127). quant/fp4.cuh makes a code 2^-126 times that value, so the
-// scale is 2^(exponent - 1) times SHRUNK, and `local` is its exponent as a bf16. Past 2^33 a block's scale is infinite.
-struct MXFP4 : Defaults {
-  using Local = u8;
-  static constexpr u32 LENGTH = 32, BYTES = 17;
-  static constexpr bool FLOATS = true;
-  DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 1, k); }
-  DEVICE static u32 local(const u8* b, u32) { return min(b[0] + 94u, 255u); }
 };
 
 // ---- Blocks of 256, whose integer scales multiply an f16
@@ -107,7 +72,7 @@ struct TwoLevel : Defaults {
 DEVICE u32 crumb_of_256(const u8* codes, u32 k) { return codes[k / 128 * 32 + k % 32] >> k % 128 / 32 * 2 & 3; }
 
 struct Q2_K : TwoLevel {
-  static constexpr u32 BYTES = 84, LOW = 2;
+  static constexpr u32 LOW = 2;
   static constexpr bool HAS_OFFSET = true, HALVES = true;
   DEVICE static u32 code(const u8* b, u32 k) { return crumb_of_256(b + 16, k); }
   DEVICE static u32 local(const u8* b, u32 j) { return read16(b + 2 * j); }
@@ -127,7 +92,7 @@ struct SignedHalves : TwoLevel {
 };
 
 struct Q3_K : SignedHalves {
-  static constexpr u32 BYTES = 110, LOW = 2, HIGH = 1, ZERO = 4;
+  static constexpr u32 LOW = 2, HIGH = 1, ZERO = 4;
   DEVICE static u32 code(const u8* b, u32 k) { return crumb_of_256(b + 32, k) | (b[k % 32] >> k / 32 & 1) << 2; }
   DEVICE static u32 scale(const u8* b, u32 i) {
     return u8((b[96 + i % 8] >> i / 8 * 4 & 15) + (b[104 + i % 4] >> i / 4 * 2 & 3) * 16 - 32);
@@ -137,7 +102,7 @@ struct Q3_K : SignedHalves {
 };
 
 struct Q6_K : SignedHalves {
-  static constexpr u32 BYTES = 210, HIGH = 2, ZERO = 32;
+  static constexpr u32 HIGH = 2, ZERO = 32;
   DEVICE static u32 code(const u8* b, u32 k) {
     return (b[k / 128 * 64 + k % 64] >> k % 128 / 64 * 4 & 15) | crumb_of_256(b + 128, k) << 4;
   }
@@ -161,17 +126,15 @@ struct SixBitPairs : TwoLevel {
 };
 
 struct Q4_K : SixBitPairs {
-  static constexpr u32 BYTES = 144;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble(b + 16, k); }
 };
 
 struct Q5_K : SixBitPairs {
-  static constexpr u32 BYTES = 176, HIGH = 1;
+  static constexpr u32 HIGH = 1;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble(b + 48, k) | (b[16 + k % 32] >> k / 32 & 1) << 4; }
 };
 
 struct IQ4_XS : TwoLevel {
-  static constexpr u32 BYTES = 136;
   static constexpr bool LOOKS_UP = true;
   DEVICE static u32 code(const u8* b, u32 k) { return nibble_of_32(b + 8 + k / 32 * 16, k % 32); }
   DEVICE static u32 local(const u8* b, u32 j) {
@@ -198,6 +161,6 @@ DEVICE void choose_format(u32 id, Work work) {
 
 template <u32 POSSIBLE = FORMATS, class Work>
 DEVICE void with_format(u32 id, Work work) {
-  choose_format<POSSIBLE, 0, Dense, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4>(
-      id, work);
+  choose_format<POSSIBLE, 0, Dense, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+                IQ3_S, IQ3_XXS, IQ2, IQ1, NVFP4, FP8>(id, work);
 }

@@ -44,7 +44,7 @@ pub const IQ4_NL: Codec = codec!("iq4_nl", 32 in 18, scale_at(0), |block| {
 });
 
 /// Exponent (1), nibbles (16).
-pub const MXFP4: Codec = codec!("mxfp4", 32 in 17, Some(Factors { scale: Scale::Exponent(0), offset: None }), |block| {
+pub const MXFP4: Codec = codec!("mxfp4", 32 in 17, Some(Factors::of(Scale::Exponent(0))), |block| {
     // Half of 2^(exponent - 127), which is subnormal for the two lowest exponents.
     let exponent = u32::from(block[0]);
     let scale = f32::from_bits(if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 });

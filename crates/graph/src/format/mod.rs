@@ -1,12 +1,15 @@
 //! How a weight's numbers are stored.
 //!
-//! A row is a run of blocks. The quantised blocks are ggml's, byte for byte, and each has one [`Codec`].
+//! A row is a run of blocks. The quantised blocks are ggml's, byte for byte, but for two in [`minifloat`]. Each has
+//! one [`Codec`].
 
 mod bits;
 mod encode;
 mod fit;
 mod flat;
 mod float;
+mod grid;
+mod minifloat;
 mod nested;
 
 pub(crate) use bits::set_half;
@@ -16,6 +19,8 @@ pub use flat::{IQ4_LEVELS, MXFP4_LEVELS};
 pub mod fields {
     pub use super::bits::{join, unpack};
     pub use super::flat::five_bits;
+    pub use super::grid::{Grid, Parts};
+    pub use super::minifloat::{e4m3_to_f16, nvfp4_scales};
     pub use super::nested::six_bit_groups;
 }
 
@@ -38,6 +43,16 @@ pub enum Format {
     Iq4Nl,
     Iq4Xs,
     Mxfp4,
+    Iq3S,
+    Iq3Xxs,
+    Iq2S,
+    Iq2Xs,
+    Iq2Xxs,
+    Iq1S,
+    Iq1M,
+    Nvfp4,
+    ScaledNvfp4,
+    Fp8,
 }
 
 /// All that is known of one format.
@@ -59,6 +74,14 @@ type Encode = fn(&[f32], &mut [u8]);
 pub(crate) struct Factors {
     pub scale: Scale,
     pub offset: Option<usize>,
+    /// An f32 that all the blocks of a row have alike.
+    pub row: Option<usize>,
+}
+
+impl Factors {
+    const fn of(scale: Scale) -> Self {
+        Self { scale, offset: None, row: None }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,20 +89,38 @@ pub(crate) enum Scale {
     Half(usize),
     /// A power of two in one byte, as an f32's exponent is: E8M0.
     Exponent(usize),
+    /// An f16 in the top nibbles of four u16.
+    Scattered(usize),
+    /// An f32.
+    Single(usize),
+    /// Four E4M3 codes, which start the block.
+    Bytes,
 }
 
 impl Scale {
-    /// Writes the nearest scale to `value`. An exponent has no sign.
+    /// Writes the nearest scale to `value`. A single byte has no sign, and those of a block are spread about `value`.
     pub fn set(self, block: &mut [u8], value: f32) {
         match self {
             Self::Half(at) => _ = set_half(block, at, value),
             Self::Exponent(at) => block[at] = (value.abs().log2().round() + 127.0) as u8,
+            Self::Scattered(at) => {
+                let bits = half::f16::from_f32(value).to_bits();
+                for (nibble, byte) in block[at + 1..].iter_mut().step_by(2).enumerate() {
+                    *byte = (*byte & 15) | ((bits >> (4 * nibble) << 4) as u8);
+                }
+            }
+            Self::Single(at) => block[at..at + 4].copy_from_slice(&value.to_le_bytes()),
+            Self::Bytes => {
+                for byte in &mut block[..4] {
+                    *byte = minifloat::to_e4m3(value * (0.75 + f32::from(*byte) / 512.0));
+                }
+            }
         }
     }
 }
 
 impl Format {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 26] = [
         Self::F32,
         Self::F16,
         Self::Bf16,
@@ -96,6 +137,16 @@ impl Format {
         Self::Iq4Nl,
         Self::Iq4Xs,
         Self::Mxfp4,
+        Self::Iq3S,
+        Self::Iq3Xxs,
+        Self::Iq2S,
+        Self::Iq2Xs,
+        Self::Iq2Xxs,
+        Self::Iq1S,
+        Self::Iq1M,
+        Self::Nvfp4,
+        Self::ScaledNvfp4,
+        Self::Fp8,
     ];
 
     const fn codec(self) -> &'static Codec {
@@ -116,15 +167,39 @@ impl Format {
             Self::Iq4Nl => &flat::IQ4_NL,
             Self::Iq4Xs => &nested::IQ4_XS,
             Self::Mxfp4 => &flat::MXFP4,
+            Self::Iq3S => &grid::IQ3_S,
+            Self::Iq3Xxs => &grid::IQ3_XXS,
+            Self::Iq2S => &grid::IQ2_S,
+            Self::Iq2Xs => &grid::IQ2_XS,
+            Self::Iq2Xxs => &grid::IQ2_XXS,
+            Self::Iq1S => &grid::IQ1_S,
+            Self::Iq1M => &grid::IQ1_M,
+            Self::Nvfp4 => &minifloat::NVFP4,
+            Self::ScaledNvfp4 => &minifloat::SCALED_NVFP4,
+            Self::Fp8 => &minifloat::FP8,
         }
     }
 
-    /// ggml's name, in lower case.
+    /// The codebook of an IQ1, IQ2 or IQ3 format.
+    pub const fn grid(self) -> Option<&'static grid::Grid> {
+        match self {
+            Self::Iq3S => Some(&grid::IQ3_S_GRID),
+            Self::Iq3Xxs => Some(&grid::IQ3_XXS_GRID),
+            Self::Iq2S => Some(&grid::IQ2_S_GRID),
+            Self::Iq2Xs => Some(&grid::IQ2_XS_GRID),
+            Self::Iq2Xxs => Some(&grid::IQ2_XXS_GRID),
+            Self::Iq1S => Some(&grid::IQ1_S_GRID),
+            Self::Iq1M => Some(&grid::IQ1_M_GRID),
+            _ => None,
+        }
+    }
+
+    /// ggml's name, if it has one, in lower case.
     pub const fn name(self) -> &'static str {
         self.codec().name
     }
 
-    /// The numbers in a block: 1, 32 or 256.
+    /// The numbers in a block: 1, 32, 64 or 256.
     pub const fn block_len(self) -> usize {
         self.codec().block_len
     }
@@ -135,6 +210,11 @@ impl Format {
 
     pub const fn is_quantised(self) -> bool {
         self.block_len() > 1
+    }
+
+    /// Whether each number is a group's scale times a whole number that fits a byte, plus any offset.
+    pub const fn has_integer_levels(self) -> bool {
+        self.is_quantised() && !matches!(self, Self::Fp8)
     }
 
     /// Whether a row of `columns` numbers is whole blocks.
@@ -195,9 +275,9 @@ fn each<A, B, const M: usize, const N: usize>(from: &[A], to: &mut [B], convert:
 }
 
 const fn scale_at(scale: usize) -> Option<Factors> {
-    Some(Factors { scale: Scale::Half(scale), offset: None })
+    Some(Factors::of(Scale::Half(scale)))
 }
 
 const fn scale_and_offset_at(scale: usize) -> Option<Factors> {
-    Some(Factors { scale: Scale::Half(scale), offset: Some(scale + 2) })
+    Some(Factors { offset: Some(scale + 2), ..Factors::of(Scale::Half(scale)) })
 }

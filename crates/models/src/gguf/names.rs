@@ -47,6 +47,11 @@ pub fn tensor_name(config: &Config, name: &str) -> String {
     renamed.expect("each family's modules are in the tables")
 }
 
+/// The name of what multiplies an NVFP4 matrix, from the matrix's own in the file.
+pub fn scales_of(matrix: &str) -> String {
+    format!("{}.scale", matrix.trim_end_matches(".weight"))
+}
+
 /// Whether the file holds this weight's outputs (a matrix's rows, a bias's numbers) in the order of [`stored_output`].
 pub fn is_interleaved(config: &Config, spec: &WeightSpec) -> bool {
     config.family.storage.gguf_interleaved && [".q_proj.", ".k_proj."].iter().any(|module| spec.name.contains(module))

@@ -27,6 +27,9 @@ const STACKS: [(&str, &[&str]); 4] = [
     ("ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"]),
 ];
 
+/// These say how llama.cpp may round a matrix's input, or the cache. Neither is rounded so here.
+const ACTIVATION_SCALES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
+
 /// Every tensor is used, and has the shape that its use needs.
 pub struct Outline {
     /// As a `config.json`. Both this and `config` lack the RoPE factors, which are data.
@@ -45,6 +48,8 @@ pub struct StoredTensor {
     pub format: Format,
     /// See [`names::is_interleaved`].
     pub interleaved: bool,
+    /// What multiplies an NVFP4 matrix, or each of its experts.
+    pub scales: Option<Box<StoredTensor>>,
 }
 
 impl Outline {
@@ -122,6 +127,9 @@ impl<'a> Tensors<'a> {
             }
             for entry in tensors {
                 let Some(name) = ollama::text_name(&entry.name) else { continue };
+                if ACTIVATION_SCALES.iter().any(|end| name.ends_with(end)) {
+                    continue;
+                }
                 if unclaimed.insert(name, (part, entry)).is_some() {
                     let problem = format!("holds the tensor {:?}, as an earlier part does; {REMEDY}", entry.name);
                     return Err(Error::file(metadata.path(), problem));
@@ -143,7 +151,17 @@ impl<'a> Tensors<'a> {
             let place = unstacked.remove(&name).map_or_else(|| self.claim(&name, &shapes[&name]), Ok)?;
             Ok((spec.name.clone(), StoredTensor { interleaved: names::is_interleaved(config, spec), ..place }))
         };
-        specs.iter().map(place).collect()
+        let mut places: HashMap<_, _> = specs.iter().map(place).collect::<Result<_>>()?;
+        // These come last, since Gemma 4 has a weight of that name, which converters multiply by them.
+        for spec in specs {
+            let scales = names::scales_of(&name(spec));
+            let place = places.get_mut(&spec.name).expect("each has just been claimed");
+            if place.format == Format::Nvfp4 && self.unclaimed.contains_key(&scales) {
+                let experts = if spec.name.contains(layout::EXPERTS) { config.expert_count() } else { 1 };
+                place.scales = Some(Box::new(self.claim(&scales, &[experts])?));
+            }
+        }
+        Ok(places)
     }
 
     /// Those that the family does not read, and the blocks for multi-token prediction.
@@ -193,7 +211,7 @@ impl<'a> Tensors<'a> {
             let start = end;
             end += shape[axis] * output_bytes;
             let runs = whole.clone().step_by(expert_bytes).map(|expert| expert + start..expert + end).collect();
-            (name.to_string(), StoredTensor { runs, ..stack })
+            (name.to_string(), StoredTensor { runs, scales: None, ..stack })
         };
         Ok(parts.iter().map(place).collect())
     }
@@ -212,7 +230,7 @@ impl<'a> Tensors<'a> {
             return Err(Error::unsupported(path, format!("{problem}; convert the model again")));
         }
         let bytes = entry.bytes.start as usize..entry.bytes.end as usize;
-        Ok(StoredTensor { part, runs: vec![bytes], format: entry.format, interleaved: false })
+        Ok(StoredTensor { part, runs: vec![bytes], format: entry.format, interleaved: false, scales: None })
     }
 
     fn missing(&self, name: &str) -> Error {

@@ -1,4 +1,4 @@
-//! Weights in GGUF files. They stay mapped, but for those whose rows must be copied into order.
+//! Weights in GGUF files. They stay mapped, but for those whose rows must be copied into order or given their scales.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use soliton_graph::{Format, SourceError, SourceFile, Tensor, TensorSource, Weigh
 use super::names;
 use super::outline::StoredTensor;
 use crate::mapped::Region;
+use crate::scaled::{self, Scales};
 
 pub struct Weights {
     /// One for each part.
@@ -31,7 +32,8 @@ impl Weights {
 
 impl TensorSource for Weights {
     fn format(&self, spec: &WeightSpec) -> Result<Format, SourceError> {
-        Ok(self.place(spec)?.format)
+        let place = self.place(spec)?;
+        Ok(if place.scales.is_some() { Format::ScaledNvfp4 } else { place.format })
     }
 
     fn tensor(&self, spec: &WeightSpec) -> Result<Tensor, SourceError> {
@@ -44,7 +46,14 @@ impl TensorSource for Weights {
             let output = |index| &data[names::stored_output(index, self.head_dim) * size..][..size];
             data = (0..outputs).map(output).collect::<Vec<_>>().concat().into();
         }
-        Ok(Tensor { format: place.format, rows: spec.rows, columns: spec.columns, data })
+        let tensor = Tensor { format: place.format, rows: spec.rows, columns: spec.columns, data };
+        let Some(scales) = &place.scales else { return Ok(tensor) };
+        self.files[scales.part].file().check()?;
+        let bytes = scales.bytes(&self.files);
+        let mut values = vec![0.0; bytes.len() / scales.format.block_bytes()];
+        scales.format.decode(&bytes, &mut values);
+        let shape = [spec.rows / values.len(), spec.columns];
+        scaled::with_global_scales(&tensor, &Scales::new(&spec.name, values, shape, shape)?)
     }
 
     fn files(&self) -> Vec<Arc<dyn SourceFile>> {

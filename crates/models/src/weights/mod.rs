@@ -1,5 +1,7 @@
-//! Weights in safetensors files, mapped. Only experts that do not lie end to end are copied, as they are read.
+//! Weights in safetensors files, mapped. Quantised matrices, and experts that do not lie end to end, are copied as they
+//! are read.
 
+mod quantised;
 mod stacks;
 
 use std::collections::{BTreeSet, HashMap};
@@ -8,8 +10,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-use soliton_graph::{Format, SourceError, SourceFile, Tensor, TensorSource, WeightSpec};
+use soliton_graph::{Format, SourceError, SourceFile, Tensor, TensorSource, WeightRole, WeightSpec};
 
+use self::quantised::Scheme;
 use crate::family::{Config, Stack};
 use crate::files::{self, CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::interleaved::{Field, Projection};
@@ -62,6 +65,13 @@ impl Stored {
         Region::joined(&self.data)
     }
 
+    fn check_type(&self, name: &str, dtype: Dtype) -> Result<()> {
+        if self.dtype != dtype {
+            return Err(Error::unsupported(&self.file, format!("{name} is {:?}, but must be {dtype:?}", self.dtype)));
+        }
+        Ok(())
+    }
+
     fn check_shape(&self, name: &str, shape: &[usize]) -> Result<()> {
         if self.shape != shape {
             let problem = format!("{name} has shape {:?}, but the config needs {shape:?}", self.shape);
@@ -71,10 +81,15 @@ impl Stored {
     }
 }
 
-/// A slot's format, and the tensors that hold it, with their names.
+/// A tensor with its name.
+type Holder<'a> = (&'a String, &'a Stored);
+
+/// A slot's format, and the tensors that hold it.
 struct Found<'a> {
     format: Format,
-    holders: Vec<(&'a String, &'a Stored)>,
+    holders: Vec<Holder<'a>>,
+    /// If they are FP8 or NVFP4.
+    scheme: Option<Scheme>,
 }
 
 pub fn present(folder: &Path) -> bool {
@@ -127,7 +142,8 @@ pub fn parse<'a>(path: &Path, bytes: &'a [u8]) -> Result<SafeTensors<'a>> {
 /// A tensor's name in the text model, unless text does not need it.
 pub fn text_name(name: &str) -> Option<String> {
     // A model that was saved without its head has no `model.` in its names.
-    let name = if name == HEAD || name.starts_with("model.") { name.into() } else { format!("model.{name}") };
+    let name =
+        if name.starts_with("lm_head.") || name.starts_with("model.") { name.into() } else { format!("model.{name}") };
     let renamed = TEXT_SCOPES.iter().find_map(|(scope, alone)| Some(format!("{alone}{}", name.strip_prefix(scope)?)));
     let name = renamed.unwrap_or(name);
     (!IDLE.iter().any(|scope| name.starts_with(scope))).then_some(name)
@@ -136,6 +152,10 @@ pub fn text_name(name: &str) -> Option<String> {
 /// A tensor's name in the MTP layer, if it belongs to that.
 fn mtp_name(name: &str) -> Option<String> {
     Some(name.strip_prefix("model.").unwrap_or(name)).filter(|name| name.starts_with(mtp::SCOPE)).map(String::from)
+}
+
+fn module_of(tensor: &str) -> Option<&str> {
+    tensor.rsplit_once('.').map(|(module, _)| module)
 }
 
 pub fn format_of(file: &Path, name: &str, dtype: Dtype) -> Result<Format> {
@@ -198,7 +218,7 @@ impl Weights {
             let start = view.data().as_ptr().addr() - bytes.as_ptr().addr();
             let data = vec![whole.part(start..start + view.data().len())];
             let stored = Stored { file: path.into(), dtype: view.dtype(), shape: view.shape().into(), data };
-            let Some(name) = rename(name) else { continue };
+            let Some(name) = rename(name).filter(|name| !quantised::is_activation_scale(name)) else { continue };
             if let Some(other) = self.tensors.get(&name).filter(|other| other.bytes() != stored.bytes()) {
                 let problem = format!("holds another {name} than {} does", other.file.display());
                 return Err(Error::file(path, format!("{problem}; use the shards of one checkpoint")));
@@ -225,10 +245,19 @@ impl Weights {
     /// Checks that each of the model's tensors is there.
     pub fn check(&self, specs: &[WeightSpec]) -> Result<()> {
         let mut unused: BTreeSet<&String> = self.tensors.keys().filter(|name| !name.ends_with(".inv_freq")).collect();
+        let mut quantised_modules = BTreeSet::new();
         for spec in specs {
-            for (name, _) in self.find(spec)?.holders {
+            let found = self.find(spec)?;
+            quantised_modules.extend(found.scheme.and(module_of(&spec.name)));
+            for (name, _) in found.holders {
                 unused.remove(name);
             }
+        }
+        // It may be a zero point, a permutation, or a scale of the input that the weights have been divided by.
+        if let Some(name) = unused.iter().find(|name| module_of(name).is_some_and(|of| quantised_modules.contains(of)))
+        {
+            let problem = format!("holds {name:?}, which is not a part of plain FP8 or NVFP4");
+            return Err(Error::unsupported(&self.tensors[*name].file, format!("{problem}; use another checkpoint")));
         }
         if let Some(first) = unused.first() {
             let (folder, count) = (self.folder.display(), unused.len());
@@ -243,7 +272,9 @@ impl Weights {
 
     fn find(&self, spec: &WeightSpec) -> Result<Found<'_>> {
         let Some(projection) = self.projection(spec) else {
-            return self.floats(&spec.name, &layout::shape(spec, Style::Transformers, self.experts));
+            let shape = layout::shape(spec, Style::Transformers, self.experts);
+            let quantised = if spec.role == WeightRole::Matrix { self.quantised(&spec.name, &shape)? } else { None };
+            return quantised.map_or_else(|| self.floats(&spec.name, &shape), Ok);
         };
         let place = |field| (projection.name(field), projection.shape(field));
         let has = |field| self.tensors.contains_key(&projection.name(field));
@@ -257,7 +288,7 @@ impl Weights {
         let (name, stored) = self.stored(name)?;
         let format = format_of(&stored.file, name, stored.dtype)?;
         stored.check_shape(name, shape)?;
-        Ok(Found { format, holders: vec![(name, stored)] })
+        Ok(Found { format, holders: vec![(name, stored)], scheme: None })
     }
 
     /// Takes the names and the shapes of its fields.
@@ -265,16 +296,14 @@ impl Weights {
         let mut holders = Vec::new();
         for (name, shape) in fields {
             let (name, stored) = self.stored(&name)?;
-            if stored.dtype != Dtype::U8 {
-                return Err(Error::unsupported(&stored.file, format!("{name} is {:?}, but must be U8", stored.dtype)));
-            }
+            stored.check_type(name, Dtype::U8)?;
             stored.check_shape(name, &shape)?;
             holders.push((name, stored));
         }
-        Ok(Found { format: Format::Mxfp4, holders })
+        Ok(Found { format: Format::Mxfp4, holders, scheme: None })
     }
 
-    fn stored(&self, name: &str) -> Result<(&String, &Stored)> {
+    fn stored(&self, name: &str) -> Result<Holder<'_>> {
         let problem = || format!("the weights have no tensor {}; {ONE_CHECKPOINT}", self.spellings(name));
         self.tensors.get_key_value(name).ok_or_else(|| Error::file(&self.folder, problem()))
     }
@@ -286,8 +315,11 @@ impl TensorSource for Weights {
     }
 
     fn tensor(&self, spec: &WeightSpec) -> std::result::Result<Tensor, SourceError> {
-        let Found { format, holders } = self.find(spec).map_err(|error| SourceError(error.to_string()))?;
+        let Found { format, holders, scheme } = self.find(spec).map_err(|error| SourceError(error.to_string()))?;
         holders.iter().flat_map(|(_, stored)| &stored.data).try_for_each(|region| region.file().check())?;
+        if let Some(scheme) = scheme {
+            return scheme.read(spec, if spec.name.contains(layout::EXPERTS) { self.experts } else { 1 }, &holders);
+        }
         let mut stored: Vec<_> = holders.iter().map(|(_, stored)| stored.bytes()).collect();
         match self.projection(spec) {
             Some(projection) => projection.read(format, &stored),

@@ -2,18 +2,31 @@
 
 use std::collections::BTreeSet;
 
+use super::quantised::SCALES;
 use super::{ONE_CHECKPOINT, Stored, Weights};
 use crate::family::Stack;
 use crate::layout::EXPERTS;
+use crate::scaled::FP8_BLOCK;
 use crate::{Error, Result};
 
 impl Weights {
-    /// Replaces each such tensor with its parts. One that cannot be cut so stays as it is.
+    /// Replaces each such tensor, and its scales, with their parts. One that cannot be cut so stays as it is.
     pub(super) fn unstack(&mut self, (stack, parts): Stack) {
-        let fits = |name: &String, stored: &mut Stored| {
-            let has_rows = matches!(stored.shape[..], [rows, _] | [_, rows, _] if rows.is_multiple_of(parts.len()));
-            name.ends_with(stack) && has_rows && !stored.shape.contains(&0)
+        let rows = |name: &str| match self.tensors.get(name)?.shape[..] {
+            [rows, _] | [_, rows, _] if rows.is_multiple_of(parts.len()) => Some(rows),
+            _ => None,
         };
+        let mut names = BTreeSet::new();
+        for (name, count) in
+            self.tensors.keys().filter(|name| name.ends_with(stack)).filter_map(|name| Some((name, rows(name)?)))
+        {
+            names.insert(name.clone());
+            // No block may lie across two parts.
+            let whole_blocks = parts.len() == 1 || (count / parts.len()).is_multiple_of(FP8_BLOCK);
+            let scales = SCALES.map(|suffix| format!("{name}{suffix}")).into_iter();
+            names.extend(scales.filter(|scales| rows(scales).is_some_and(|rows| rows == count || whole_blocks)));
+        }
+        let fits = |name: &String, stored: &mut Stored| names.contains(name) && !stored.shape.contains(&0);
         let stacks: Vec<_> = self.tensors.extract_if(fits).collect();
         for (name, Stored { file, dtype, mut shape, data }) in stacks {
             let rows_axis = shape.len() - 2;

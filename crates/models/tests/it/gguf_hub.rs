@@ -113,7 +113,7 @@ fn what_cannot_run_is_refused_from_ranged_reads_of_its_header() {
         (large().set("general.architecture", "gemma3"), "gemma3"),
         (large().set("llama.expert_count", 8), "experts"),
         (large().set("tokenizer.ggml.pre", "falcon"), "falcon"),
-        (large().edit("blk.1.ffn_up.weight", |tensor| tensor.kind = 19), "IQ1_S"),
+        (large().edit("blk.1.ffn_up.weight", |tensor| tensor.kind = 34), "TQ1_0"),
     ] {
         mock.state().files.insert(SINGLE[0].into(), file.bytes());
         assert_refused(resolve(&mock.hub, ":Q4_K_M"), &[SINGLE[0], words]);
@@ -121,9 +121,9 @@ fn what_cannot_run_is_refused_from_ranged_reads_of_its_header() {
         let whole = |request: &crate::mock_hub::Request| request.path.starts_with("/bytes/") && request.end.is_none();
         assert!(!mock.state().requests.iter().any(whole));
     }
-    let later = Gguf::of("qwen2-00003-of-00003").edit("output_norm.weight", |tensor| tensor.kind = 40);
+    let later = Gguf::of("qwen2-00003-of-00003").edit("output_norm.weight", |tensor| tensor.kind = 41);
     mock.state().files.insert(SPLIT[2].into(), later.bytes());
-    assert_refused(resolve(&mock.hub, ":Q8_0"), &[SPLIT[2], "NVFP4"]);
+    assert_refused(resolve(&mock.hub, ":Q8_0"), &[SPLIT[2], "Q1_0"]);
     assert!(!mock.hub.cache.exists());
 
     mock.state().files.insert(SINGLE[0].into(), large().bytes());

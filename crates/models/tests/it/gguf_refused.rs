@@ -56,7 +56,7 @@ fn a_tensor_that_cannot_be_where_or_what_it_claims_is_named() {
     refused(|tensor| tensor.shape = vec![1; 5], "5 dimensions");
     refused(|tensor| tensor.shape = vec![48, 64], "Q8_0 needs a multiple of 32");
     refused(|tensor| tensor.shape = vec![32, 128], "needs [64, 64]");
-    refused(|tensor| tensor.kind = 16, "is IQ2_XXS, but the supported types are");
+    refused(|tensor| tensor.kind = 34, "is TQ1_0, but the supported types are");
     refused(|tensor| tensor.kind = 999, "unknown type 999");
     assert_refused(llama().copy(QUERY, QUERY).open(), &[QUERY, "twice"]);
     assert_refused(llama().without(QUERY).open(), &["no tensor", QUERY]);

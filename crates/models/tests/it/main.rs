@@ -17,6 +17,7 @@ mod hub;
 mod mock_hub;
 mod mtp;
 mod overwritten;
+mod quantised;
 mod qwen3_5;
 mod streams;
 mod support;

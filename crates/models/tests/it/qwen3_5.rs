@@ -135,7 +135,7 @@ fn configs_that_would_give_wrong_tokens_are_refused_by_name() {
     }
     for (key, value) in [
         ("text_config", json!(null)),
-        ("quantization_config", json!({"quant_method": "fp8"})),
+        ("quantization_config", json!({"quant_method": "awq"})),
         ("architectures", json!(["Qwen3_5ForSequenceClassification"])),
     ] {
         assert_refused(Scratch::of(RATIOS[0]).set("config.json", json!({key: value})).open(), &[key]);

@@ -2,8 +2,12 @@
 //!
 //! The fields' places in a block are described in `soliton_graph`'s decoders.
 
+use std::array::from_fn;
+
 use soliton_graph::Format;
-use soliton_graph::fields::{five_bits, join, six_bit_groups, unpack};
+use soliton_graph::fields::{Grid, five_bits, join, nvfp4_scales, six_bit_groups, unpack};
+
+use super::grid::{self, Indexed};
 
 /// What a code stands for, before it is scaled.
 #[derive(Clone, Copy)]
@@ -18,6 +22,10 @@ pub enum Codes {
     Levels,
     /// One of `MXFP4_LEVELS`, halved. The block's scale is then one byte of exponent.
     Fp4,
+    /// The same. The block's scale is then an f32, and its factors are E4M3 codes.
+    Nvfp4,
+    /// A digit of the grid, with a sign above it. Factor `f` stands for `2f + 1`.
+    Digits(&'static Grid),
 }
 
 /// The small integers that multiply a block's scale, and its offset, in each of its groups. They are subtracted
@@ -39,14 +47,19 @@ pub struct Fields<'a> {
     /// Those of the scale, then those of any offset.
     pub factors: &'a [u8],
     pub codes: &'a [u8],
+    /// If the format is [`Quant::INDEXED`].
+    pub indices: &'a [u16],
 }
 
 pub trait Quant {
-    const FORMAT: Format;
-    /// The bits of a code.
+    /// The numbers in a block.
+    const LEN: usize;
+    /// The bits of a code that are stored for each number.
     const BITS: usize;
     const CODES: Codes;
     const FACTORS: Option<Factors>;
+    /// With this, digits are stored as entries of the grid, and only their signs for each number.
+    const INDEXED: Option<Indexed> = None;
 
     fn read(block: &[u8], take: impl FnOnce(Fields<'_>));
 }
@@ -62,7 +75,7 @@ macro_rules! formats {
             struct $name;
 
             impl Quant for $name {
-                const FORMAT: Format = Format::$name;
+                const LEN: usize = Format::$name.block_len();
                 const BITS: usize = $bits;
                 const CODES: Codes = $codes;
                 const FACTORS: Option<Factors> = $factors;
@@ -70,16 +83,24 @@ macro_rules! formats {
                 #[inline(always)]
                 fn read($block: &[u8], take: impl FnOnce(Fields<'_>)) {
                     let (scales, factors, codes): (usize, _, [u8; Format::$name.block_len()]) = $fields;
-                    take(Fields { scales: &$block[scales..], factors: &factors, codes: &codes });
+                    take(Fields { scales: &$block[scales..], factors: &factors, codes: &codes, indices: &[] });
                 }
             }
         )*
 
-        /// Panics unless `format` is quantised.
+        /// Panics unless `format` has integer levels.
         pub fn run(format: Format, routine: impl QuantRoutine) {
             match format {
                 $(Format::$name => routine.run::<$name>(),)*
-                Format::F32 | Format::F16 | Format::Bf16 => unreachable!("floats are never repacked"),
+                Format::Nvfp4 | Format::ScaledNvfp4 => routine.run::<Nvfp4>(),
+                Format::Iq3S => routine.run::<grid::Iq3S>(),
+                Format::Iq3Xxs => routine.run::<grid::Iq3Xxs>(),
+                Format::Iq2S => routine.run::<grid::Iq2S>(),
+                Format::Iq2Xs => routine.run::<grid::Iq2Xs>(),
+                Format::Iq2Xxs => routine.run::<grid::Iq2Xxs>(),
+                Format::Iq1S => routine.run::<grid::Iq1S>(),
+                Format::Iq1M => routine.run::<grid::Iq1M>(),
+                Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 => unreachable!("floats are never repacked"),
             }
         }
     };
@@ -111,15 +132,33 @@ formats! {
     };
 }
 
-const fn factors(group: usize, bits: usize, zero: u8) -> Option<Factors> {
+/// Both kinds of block.
+struct Nvfp4;
+
+impl Quant for Nvfp4 {
+    const LEN: usize = Format::Nvfp4.block_len();
+    const BITS: usize = 4;
+    const CODES: Codes = Codes::Nvfp4;
+    const FACTORS: Option<Factors> = factors(16, 8, 0);
+
+    #[inline(always)]
+    fn read(block: &[u8], take: impl FnOnce(Fields<'_>)) {
+        let global = block[Format::Nvfp4.block_bytes()..].try_into().map_or(1.0, f32::from_le_bytes);
+        let scale = if global.is_sign_negative() { -global.recip() } else { global };
+        let codes: [u8; Self::LEN] = unpack::<4, 8, _>(&block[4..]);
+        take(Fields { scales: &scale.to_le_bytes(), factors: &nvfp4_scales(block), codes: &codes, indices: &[] });
+    }
+}
+
+pub const fn factors(group: usize, bits: usize, zero: u8) -> Option<Factors> {
     Some(Factors { group, bits, zero })
 }
 
 fn bytes<const N: usize>(field: &[u8]) -> [u8; N] {
-    std::array::from_fn(|i| field[i])
+    from_fn(|i| field[i])
 }
 
 fn six_bit_factors(bytes: &[u8]) -> [u8; 16] {
     let groups = six_bit_groups(bytes);
-    std::array::from_fn(|i| if i < 8 { groups[i].0 } else { groups[i - 8].1 })
+    from_fn(|i| if i < 8 { groups[i].0 } else { groups[i - 8].1 })
 }

@@ -2,6 +2,7 @@
 
 mod activations;
 mod formats;
+mod grid;
 mod layout;
 mod product;
 #[cfg(test)]
@@ -30,17 +31,21 @@ const REPACK_BYTES: usize = 2 << 20;
 pub struct Repacked {
     format: Format,
     columns: usize,
+    strip_bytes: usize,
     bytes: Slab,
 }
 
 impl Repacked {
+    /// `format` has integer levels.
     pub fn bytes(format: Format, rows: usize, columns: usize) -> usize {
-        rows.next_multiple_of(LANES) * format.row_bytes(columns)
+        let mut block_bytes = 0;
+        formats::run(format, Measure(&mut block_bytes));
+        rows.div_ceil(LANES) * (columns / format.block_len()) * block_bytes
     }
 
     /// `bytes` has the length that [`Self::bytes`] gives.
     pub fn new(tensor: &Tensor, mut bytes: Slab, pool: &mut Pool) -> Result<Self, Error> {
-        let strip_bytes = LANES * tensor.row_bytes();
+        let strip_bytes = Self::bytes(tensor.format, LANES, tensor.columns);
         let each = (REPACK_BYTES / strip_bytes).clamp(1, tensor.rows.div_ceil(LANES * pool.workers()));
         let shares = Mutex::new(bytes.chunks_mut(each * strip_bytes).enumerate());
         let next = || lock(&shares).next();
@@ -49,12 +54,20 @@ impl Repacked {
                 formats::run(tensor.format, Repack { tensor, first: share * each, out });
             }
         })?;
-        Ok(Self { format: tensor.format, columns: tensor.columns, bytes })
+        Ok(Self { format: tensor.format, columns: tensor.columns, strip_bytes, bytes })
     }
 
     fn strip(&self, strip: usize) -> &[u8] {
-        let bytes = LANES * self.format.row_bytes(self.columns);
-        &self.bytes[strip * bytes..][..bytes]
+        &self.bytes[strip * self.strip_bytes..][..self.strip_bytes]
+    }
+}
+
+/// Gives the bytes of a repacked block.
+struct Measure<'a>(&'a mut usize);
+
+impl QuantRoutine for Measure<'_> {
+    fn run<Q: Quant>(self) {
+        *self.0 = Layout::<Q>::BYTES;
     }
 }
 
@@ -68,10 +81,11 @@ struct Repack<'a> {
 impl QuantRoutine for Repack<'_> {
     fn run<Q: Quant>(self) {
         let Self { tensor, first, out } = self;
-        for (strip, out) in (first..).zip(out.chunks_mut(LANES * tensor.row_bytes())) {
+        let size = tensor.format.block_bytes();
+        for (strip, out) in (first..).zip(out.chunks_mut(tensor.columns / Q::LEN * Layout::<Q>::BYTES)) {
             let rows = std::array::from_fn(|lane| tensor.row((strip * LANES + lane).min(tensor.rows - 1)));
             for (block, out) in out.chunks_mut(Layout::<Q>::BYTES).enumerate() {
-                Layout::<Q>::write(rows.map(|row: &[u8]| &row[block * Q::FORMAT.block_bytes()..]), out);
+                Layout::<Q>::write(rows.map(|row: &[u8]| &row[block * size..][..size]), out);
             }
         }
     }

@@ -160,7 +160,8 @@ fn through_panels<D: Int8, Q: Quant>(d: D, product: Product<'_>) {
         (..=5, 1) => multiply::<D, 5, 1>,
         (_, 1) => multiply::<D, 8, 1>,
         (..=6, 2) => multiply::<D, 6, 2>,
-        _ => unreachable!("no format has wide codes in groups of 16"),
+        (7, 2) => multiply::<D, 7, 2>,
+        _ => unreachable!("no format has signed bytes in groups of 16"),
     };
     for first in strips.clone().step_by(PANEL_STRIPS) {
         let count = PANEL_STRIPS.min(strips.end - first);

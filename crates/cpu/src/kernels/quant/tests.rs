@@ -17,12 +17,12 @@ const WIDTH: usize = 9 * 256;
 
 /// Random blocks, except that the first two rows have extreme codes and factors.
 fn weights() -> impl Iterator<Item = (Tensor, Repacked)> {
-    Format::ALL.into_iter().filter(|format| format.is_quantised()).map(|format| {
+    Format::ALL.into_iter().filter(|format| format.has_integer_levels()).map(|format| {
         let spec = WeightSpec { name: "weight".to_owned(), rows: OUTPUTS, columns: WIDTH, role: WeightRole::Matrix };
         let mut tensor = RandomWeights { seed: 1, format }.tensor(&spec).unwrap();
         let mut data = tensor.data.to_vec();
-        // Both are finite as f16. As an exponent, 0xfb would make products overflow.
-        data[..tensor.row_bytes()].fill(if format == Format::Mxfp4 { 0x77 } else { 0xfb });
+        // Both are finite as f16. As an exponent, 0xfb would make products overflow, and its top nibbles make NaN.
+        data[..tensor.row_bytes()].fill(if [Format::Mxfp4, Format::Iq1M].contains(&format) { 0x77 } else { 0xfb });
         data[tensor.row_bytes()..][..tensor.row_bytes()].fill(0x80);
         tensor.data = data.into();
         let slab = Slab::allocate(&[Repacked::bytes(format, OUTPUTS, WIDTH)], "a test").unwrap().remove(0);

@@ -4,9 +4,9 @@
 
 use serde_json::Value;
 
-use super::{Config, LAYER_TYPES, MAX_LAYERS, WINDOW, gpt_oss};
+use super::{Config, LAYER_TYPES, MAX_LAYERS, WINDOW};
 use crate::settings::Settings;
-use crate::{Error, Result, rope};
+use crate::{Result, rope};
 
 /// What every family reads, of the keys that the words below would match.
 const UNDERSTOOD: [&str; 12] = [
@@ -64,21 +64,6 @@ const ALWAYS_ON: [&str; 5] = ["use_rope", "use_rms_norm", "rms_norm", "scale_att
 /// Names for what every family does.
 const USUAL_VALUES: [&str; 10] =
     ["rope", "rotary", "rmsnorm", "rms_norm", "swiglu", "silu", "softmax", "greedy", "default", "none"];
-
-/// This comes before the family, since it is the better reason to give for an unknown one.
-pub fn refuse_other_weights(settings: &Settings) -> Result<()> {
-    if gpt_oss::has_mxfp4_experts(settings) {
-        return Ok(());
-    }
-    for key in [gpt_oss::QUANTISATION, "quantization", "compression_config"] {
-        if let Some(value) = settings.value(key) {
-            let method = value.get("quant_method").map_or(String::new(), |method| format!(" by {method}"));
-            let problem = format!("\"{key}\" says that the weights are quantised{method}, which is not supported");
-            return Err(Error::unsupported(settings.path(), format!("{problem}; use the bf16 or f16 checkpoint")));
-        }
-    }
-    Ok(())
-}
 
 /// For a family that has none.
 pub fn refuse_experts(settings: &Settings) -> Result<()> {

@@ -6,6 +6,7 @@ pub mod gpt_oss;
 pub mod granite;
 mod keys;
 pub mod mistral;
+mod quantisation;
 pub mod qwen3_5;
 pub mod qwen3_moe;
 mod wrapped;
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 use soliton_graph::{Graph, Heads, MAX_HEAD_DIM, Recurrence};
 
 pub use self::experts::{ExpertKeys, Experts};
+pub use self::quantisation::quantised_format;
 pub use self::wrapped::text_model;
 use super::Family;
 use crate::rope::{self, MAX_CONTEXT, Rope};
@@ -138,7 +140,7 @@ pub struct Config {
 impl Config {
     /// Reads the `config.json` of a [`text_model`].
     pub fn from_settings(settings: &Settings) -> Result<Self> {
-        keys::refuse_other_weights(settings)?;
+        quantised_format(settings)?;
         let family = Family::of(settings)?;
         let settings = &with_defaults(settings, (family.schema.defaults)());
         let width = size(settings, "hidden_size", MAX_WIDTH)?;

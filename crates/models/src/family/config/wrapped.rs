@@ -1,6 +1,7 @@
 //! Configs of another `model_type` that hold or amount to a family's, as a multimodal model holds its text model.
 
-use super::{granite, keys};
+use super::gpt_oss::QUANTISATION;
+use super::{granite, quantised_format};
 use crate::Result;
 use crate::family::{Family, classes, gemma4, mistral, qwen3_5};
 use crate::settings::Settings;
@@ -48,7 +49,7 @@ pub fn text_model(settings: Settings) -> Result<Settings> {
     let Some(wrapper) = WRAPPERS.iter().find(|wrapper| name.is_some_and(|name| name == wrapper.name)) else {
         return Ok(settings);
     };
-    keys::refuse_other_weights(&settings)?;
+    quantised_format(&settings)?;
     let classes = classes(&settings)?;
     if !classes.is_empty() && !classes.iter().any(|class| wrapper.classes.contains(&class.as_str())) {
         let reason = format!("Soliton runs only {}", wrapper.classes.join(" and "));
@@ -61,7 +62,7 @@ pub fn text_model(settings: Settings) -> Result<Settings> {
 fn text_config(whole: &Settings, family: Option<&Family>) -> Result<Settings> {
     whole.value("text_config").ok_or_else(|| whole.missing("text_config"))?;
     let mut text = whole.section("text_config")?;
-    for key in ["dtype", "torch_dtype", "eos_token_id"] {
+    for key in ["dtype", "torch_dtype", "eos_token_id", QUANTISATION] {
         if let (None, Some(value)) = (text.value(key), whole.value(key)) {
             text.set(key, value.clone());
         }
@@ -70,7 +71,7 @@ fn text_config(whole: &Settings, family: Option<&Family>) -> Result<Settings> {
     if whole.flag("tie_word_embeddings", false)? {
         text.set("tie_word_embeddings", true.into());
     }
-    keys::refuse_other_weights(&text)?;
+    quantised_format(&text)?;
     let family = match family {
         Some(family) => family,
         None if text.value("model_type").is_some() => Family::of(&text)?,
