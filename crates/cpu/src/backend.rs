@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use soliton_graph::{Graph, Sampled, TensorSource};
+use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
 use soliton_plan::{
     Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Error, Mailbox, Mode, OnStep,
     Outputs, Plan, StateId, Step, Target, Tile, Verified, compile,
@@ -208,11 +208,18 @@ impl Backend for Cpu {
         let inputs: Vec<_> = (chunk.position..).zip(chunk.tokens).map(input).collect();
         let position = inputs.last().map_or(0, |last| last.position);
         let wants = match chunk.outputs {
-            Outputs::None => vec![],
+            Outputs::None | Outputs::Later(_) => vec![],
             Outputs::Sample(sampling) => vec![Want::Sample { sampling, position }],
             Outputs::Score(tokens) => tokens.iter().copied().map(Want::Score).collect(),
         };
         Launch::new(self, bindings, false)?.step(&inputs, wants.into_iter().map(|want| (want, chunk.processors)))
+    }
+
+    fn score(&mut self, bindings: Bindings<'_, Self>, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error> {
+        // The head takes the last rows, and reads nothing of them but the residual.
+        let row = Input { token: TokenId(0), position: 0, pages: &[], state: StateId(0), before: None };
+        let wants = tokens.iter().map(|&token| (Want::Score(token), None));
+        Launch::new(self, bindings, false)?.of_the_head().step(&vec![row; first + tokens.len()], wants)
     }
 
     fn decode(

@@ -4,7 +4,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use soliton_graph::{LogitsProcessors, Sampled};
-use soliton_plan::{Bindings, Dispatch, Error, Mailbox, Span, Split, StepKind, TaskId, Verified, wavefront_cut};
+use soliton_plan::{Bindings, Dispatch, Error, Mailbox, Rows, Span, Split, StepKind, TaskId, Verified, wavefront_cut};
 
 use crate::Cpu;
 use crate::error::misuse;
@@ -43,6 +43,7 @@ pub(crate) struct Launch<'a> {
     bindings: Bindings<'a, Cpu>,
     start: Instant,
     token: u32,
+    head_only: bool,
 }
 
 impl<'a> Launch<'a> {
@@ -52,7 +53,12 @@ impl<'a> Launch<'a> {
         }
         cpu.launches += 1;
         bindings.program.events.reset();
-        Ok(Self { cpu, bindings, start: Instant::now(), token: 0 })
+        Ok(Self { cpu, bindings, start: Instant::now(), token: 0, head_only: false })
+    }
+
+    /// The tasks of the other steps then only signal.
+    pub fn of_the_head(self) -> Self {
+        Self { head_only: true, ..self }
     }
 
     /// Runs every task once. `wants` belong to the last of `inputs`, and each gets a result.
@@ -67,7 +73,8 @@ impl<'a> Launch<'a> {
         if inputs.len() > plan.target.rows || outputs.len() > plan.target.output_rows.min(inputs.len()) {
             return Err(misuse(format!("{} rows with {} outputs do not fit the plan", inputs.len(), outputs.len())));
         }
-        let exchange = exchange(plan, self.bindings.mailbox, inputs)?;
+        let head_only = self.head_only;
+        let exchange = if head_only { None } else { exchange(plan, self.bindings.mailbox, inputs)? };
         let (weights, cache) = (self.bindings.weights, &*self.bindings.cache);
         let Cpu { pool, workspaces, bands, runs, experts_read, isa, dispatch, patience, .. } = self.cpu;
         *runs += 1;
@@ -99,6 +106,7 @@ impl<'a> Launch<'a> {
                 run: &run,
                 round: &round,
                 spin: patience.spin,
+                head_only,
                 workspace: &mut lock(&workspaces[index]),
                 recorder,
             };
@@ -140,6 +148,7 @@ struct Executor<'a> {
     run: &'a Run<'a>,
     round: &'a Round<'a>,
     spin: Duration,
+    head_only: bool,
     workspace: &'a mut Workspace,
     recorder: Option<Recorder>,
 }
@@ -173,8 +182,12 @@ impl Worker for Executor<'_> {
 
     fn run(&mut self, task: TaskId) {
         let Run { plan, exchange, .. } = self.run;
+        let step = &plan.steps[plan.tasks[task.index()].step.index()];
+        if self.head_only && step.rows != Rows::Outputs {
+            return;
+        }
         if let Some(exchange) = exchange
-            && let StepKind::Join { job, .. } = plan.steps[plan.tasks[task.index()].step.index()].kind
+            && let StepKind::Join { job, .. } = step.kind
             && !exchange.wait(job, self.spin, || self.round.is_aborted())
         {
             return;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
 use soliton_plan::{
     Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Drafts, Error, Launch,
-    Mailbox, Mode, OnStep, Plan, Runtime, StateId, Step, Target, Tile, Verified, compile,
+    Likeliest, Mailbox, Mode, OnStep, Pause, Plan, Progress, Runtime, Span, StateId, Step, Target, Tile, Verified,
+    compile,
 };
 
 use crate::cache::{self, Cache};
@@ -126,6 +127,14 @@ impl Cuda {
     /// Sets [`Options::by_phase`] for the programs that are prepared from now on.
     pub fn launch_by_phase(&mut self) {
         self.options.by_phase = true;
+    }
+
+    fn bind_prefill<'a>(
+        &'a mut self,
+        Bindings { program, weights, cache, mailbox, trace }: Bindings<'a, Self>,
+    ) -> (&'a mut prefill::Program, Bound<'a>, Option<&'a mut Vec<Span>>) {
+        let Kind::Whole(program) = &mut program.0 else { panic!("prefill takes a prefill program") };
+        (program, Bound { workspace: &mut self.workspace, weights, cache, mailbox }, trace)
     }
 
     /// How many of the megakernel's blocks can run at once. It compiles the kernel if it must.
@@ -256,9 +265,39 @@ impl Backend for Cuda {
     }
 
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {
-        let Bindings { program, weights, cache, mailbox, trace } = bindings;
-        let Kind::Whole(program) = &mut program.0 else { panic!("prefill takes a prefill program") };
-        program.prefill(&mut Bound { workspace: &mut self.workspace, weights, cache, mailbox }, chunk, trace)
+        let (program, mut bound, trace) = self.bind_prefill(bindings);
+        program.prefill(&mut bound, chunk, trace, None).map(Progress::unpaused)
+    }
+
+    fn prefill_until(
+        &mut self,
+        bindings: Bindings<'_, Self>,
+        chunk: &Chunk<'_>,
+        pause: Pause<'_>,
+    ) -> Result<Progress, Error> {
+        let (program, mut bound, trace) = self.bind_prefill(bindings);
+        program.prefill(&mut bound, chunk, trace, Some(pause))
+    }
+
+    fn score(&mut self, bindings: Bindings<'_, Self>, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error> {
+        let (program, mut bound, _) = self.bind_prefill(bindings);
+        program.score(&mut bound, first, tokens)
+    }
+
+    fn likeliest(
+        &mut self,
+        program: &mut Program,
+        first: usize,
+        picks: &[Sampled],
+        count: usize,
+    ) -> Result<Vec<Likeliest>, Error> {
+        match &mut program.0 {
+            Kind::Whole(program) => program.likeliest(first, picks.len(), count),
+            Kind::Decode(program) => {
+                let rank = |(row, pick): (usize, &Sampled)| Ok(Likeliest::of(&program.logits(row)?, pick.token, count));
+                (first..).zip(picks).map(rank).collect()
+            }
+        }
     }
 
     fn decode(&mut self, bindings: Bindings<'_, Self>, launch: &Launch<'_>, on_step: OnStep<'_>) -> Result<(), Error> {

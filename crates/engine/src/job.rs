@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use soliton_graph::{LogitsProcessors, Penalties, Sampled, Sampling, TokenId};
+use soliton_graph::{LogitsProcessors, Penalties, Sampling, TokenId};
 
 use crate::speculation::Record;
 use crate::{Error, Generated, Guide, Request};
@@ -157,30 +157,4 @@ fn within(mut mask: Vec<u32>, vocab: usize) -> Result<Vec<u32>, String> {
         *last &= (1 << (vocab % 32)) - 1;
     }
     if mask.iter().any(|&word| word != 0) { Ok(mask) } else { Err("it allows no token".into()) }
-}
-
-/// The `count` likeliest tokens, at least one. They are measured from the pick, so that it has one value in both places.
-pub(crate) fn likeliest(logits: &[f32], count: usize, pick: Sampled) -> Vec<Sampled> {
-    let mut best: Vec<(usize, f32)> = Vec::with_capacity(count + 1);
-    for (token, &logit) in logits.iter().enumerate() {
-        if best.len() < count || logit > best[count - 1].1 {
-            best.insert(best.partition_point(|other| other.1 >= logit), (token, logit));
-            best.truncate(count);
-        }
-    }
-    let picked = f64::from(logits[pick.token.index()]);
-    let logprob = |logit| ((f64::from(logit) - picked + f64::from(pick.logprob)) as f32).min(pick.logprob.max(0.0));
-    best.iter().map(|&(token, logit)| Sampled { token: TokenId::from_index(token), logprob: logprob(logit) }).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn equal_tokens_are_listed_by_id() {
-        let top = likeliest(&[1.0, 3.0, 2.0, 3.0, 2.0], 3, Sampled { token: TokenId(0), logprob: -3.0 });
-        let top: Vec<_> = top.iter().map(|entry| (entry.token.0, entry.logprob)).collect();
-        assert_eq!(top, [(1, -1.0), (3, -1.0), (2, -2.0)]);
-    }
 }

@@ -10,9 +10,10 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use soliton_graph::{Graph, Sampled, SourceFile, TensorSource};
+use soliton_graph::{Graph, Sampled, SourceFile, TensorSource, TokenId};
 use soliton_plan::{
-    Backend, Bindings, Builder, Chunk, Launch, Mailbox, Mode, OnStep, Split, StateId, Target, Verified,
+    Backend, Bindings, Builder, Chunk, Launch, Likeliest, Mailbox, Mode, OnStep, Pause, Progress, Split, StateId,
+    Target, Verified,
 };
 
 use crate::helper::Supervisor;
@@ -84,7 +85,7 @@ pub(crate) struct Runner<B: Backend> {
     latest: Option<Target>,
     /// That of the latest launch, or the one that the first is expected to have.
     decode_split: Split,
-    /// The latest measured time of a step, for each decode program.
+    /// The latest measured time of a step, for each decode program, and of a chunk, for each of the others.
     step_times: HashMap<Target, Duration>,
     pub trace: Option<Trace>,
     /// See [`Engine::inject_loss`](crate::Engine::inject_loss).
@@ -163,10 +164,20 @@ impl<B: Backend> Runner<B> {
         self.weights = Some(weights);
     }
 
-    /// Of an output row of the latest run.
-    pub fn logits(&mut self, row: usize) -> Result<Vec<f32>, Error> {
-        let latest = self.latest.and_then(|target| self.programs.get(&target)).expect("a run has just ended");
-        Ok(self.backend.logits(&latest.program, row)?)
+    /// See [`Backend::likeliest`]. The rows are those of the latest run.
+    pub fn likeliest(&mut self, first: usize, picks: &[Sampled], count: usize) -> Result<Vec<Likeliest>, Error> {
+        let latest = self.latest.and_then(|target| self.programs.get_mut(&target)).expect("a run has just ended");
+        Ok(self.backend.likeliest(&mut latest.program, first, picks, count)?)
+    }
+
+    /// See [`Backend::score`]. The rows are those of the latest run.
+    pub fn score(&mut self, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error> {
+        let latest = self.latest.and_then(|target| self.programs.get_mut(&target)).expect("a chunk has just ended");
+        let (weights, cache) = (Weights::of(&self.weights, latest.plan.target.split), &mut self.cache);
+        let bindings = Bindings { program: &mut latest.program, weights, cache, mailbox: None, trace: None };
+        let outcome = self.backend.score(bindings, first, tokens);
+        Weights::check(&self.weights)?;
+        Ok(outcome?)
     }
 
     pub fn stats(&self) -> Stats {
@@ -198,12 +209,13 @@ impl<B: Backend> Runner<B> {
         Ok(self.backend.copy_state(&mut self.cache, from, to)?)
     }
 
-    /// The most rows, up to `rows`, that one chunk can score.
-    pub fn score_rows(&self, rows: usize) -> usize {
-        match self.backend.target(&self.graph, Mode::Prefill { rows }).output_rows {
-            fewer if fewer < rows => self.score_rows(fewer),
-            _ => rows,
-        }
+    pub fn chunk_target(&self, rows: usize) -> Target {
+        self.backend.target(&self.graph, Mode::Prefill { rows })
+    }
+
+    /// How long a chunk of about `rows` rows last took, or for ever if none has run without a pause.
+    pub fn chunk_time(&self, rows: usize) -> Duration {
+        self.step_times.get(&self.chunk_target(rows)).copied().unwrap_or(Duration::MAX)
     }
 
     pub fn traces_next_launch(&self) -> bool {
@@ -228,12 +240,38 @@ impl<B: Backend> Runner<B> {
     }
 
     pub fn prefill(&mut self, chunk: &Chunk<'_>, backup: Option<Backup>) -> Result<Vec<Sampled>, Error> {
-        let (mode, position) = (Mode::Prefill { rows: chunk.tokens.len() }, chunk.position);
-        self.counts.prefill_rows += chunk.tokens.len() as u64;
+        self.prefill_until(chunk, backup, None).map(Progress::unpaused)
+    }
+
+    /// With a helper a chunk never pauses, since its program might not be kept.
+    pub fn prefill_until(
+        &mut self,
+        chunk: &Chunk<'_>,
+        backup: Option<Backup>,
+        pause: Option<Pause<'_>>,
+    ) -> Result<Progress, Error> {
+        let (rows, position) = (chunk.tokens.len(), chunk.position);
+        let mode = Mode::Prefill { rows };
         self.adopt_built();
         let split = self.split(mode, position);
-        let run = |backend: &mut B, bindings: Bindings<'_, B>| backend.prefill(bindings, chunk);
-        self.run_helped(Run { mode, split, position }, backup.as_slice(), run)?.map_or_else(|| self.run(mode, run), Ok)
+        let pause = pause.filter(|_| !self.has_helper());
+        let run = |backend: &mut B, bindings: Bindings<'_, B>| {
+            let start = Instant::now();
+            let progress = match pause {
+                Some(pause) => backend.prefill_until(bindings, chunk, pause)?,
+                None => Progress::Done(backend.prefill(bindings, chunk)?),
+            };
+            Ok((progress, start.elapsed()))
+        };
+        let helped = self.run_helped(Run { mode, split, position }, backup.as_slice(), run)?;
+        let (progress, elapsed) = helped.map_or_else(|| self.run(mode, run), Ok)?;
+        if let Progress::Done(_) = progress {
+            self.counts.prefill_rows += rows as u64;
+            if pause.is_none_or(|pause| pause.from == 0) {
+                self.step_times.insert(self.chunk_target(rows), elapsed);
+            }
+        }
+        Ok(progress)
     }
 
     /// Returns how many steps reached `on_step`, and how long the launch took. With a split, the launch has one.

@@ -1,6 +1,7 @@
 //! What a user chooses about an engine.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use soliton_graph::{CacheFormat, Graph};
 use soliton_plan::MAX_DECODE_ROWS;
@@ -25,6 +26,9 @@ pub struct Settings {
     pub chunk: usize,
     /// The most rows that are prefilled between two launches, if that is less than `chunk`. It is at least a page's worth.
     pub rows_between_launches: usize,
+    /// About the most time that prompts take between two launches. With it, a back end that can do so pauses a chunk
+    /// when that time is up, or when a request arrives.
+    pub time_between_launches: Option<Duration>,
     /// The most bytes of the device's memory, for everything.
     pub memory_cap: Option<u64>,
     /// The host's free bytes, if the device has memory of its own. Weights that do not fit then stay on the host.
@@ -51,6 +55,7 @@ impl Settings {
             context: None,
             chunk,
             rows_between_launches: usize::MAX,
+            time_between_launches: None,
             memory_cap: None,
             host_memory: None,
             prefill_first: false,

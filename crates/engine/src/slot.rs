@@ -14,6 +14,14 @@ use crate::states::{Resume, States};
 use crate::tables::PageTables;
 use crate::{Error, Generated, Geometry};
 
+/// A chunk that has begun. Its program's scratch holds what it has done.
+#[derive(Clone, Copy)]
+pub(crate) struct Paused {
+    pub rows: usize,
+    /// See [`Pause::from`](soliton_plan::Pause::from).
+    pub at: usize,
+}
+
 pub(crate) struct Slot {
     pub id: SequenceId,
     /// See [`grid`].
@@ -29,6 +37,8 @@ pub(crate) struct Slot {
     pub cuts: Vec<usize>,
     /// Whether values that are not finite may be anywhere in the pages and states.
     pub poisoned: bool,
+    /// It counts only for as long as the sequence has been running.
+    pub paused: Option<Paused>,
     job: Option<Job>,
 }
 
@@ -44,6 +54,7 @@ impl Slot {
             states: None,
             cuts: Vec::new(),
             poisoned: false,
+            paused: None,
             job: None,
         }
     }
@@ -149,11 +160,15 @@ impl Slot {
         self.history.run_of(Arithmetic::Prefill, self.cached..end)
     }
 
-    pub fn chunk(&self, rows: usize) -> Chunk<'_> {
+    /// The head takes at most `tile` rows at once.
+    pub fn chunk(&self, rows: usize, tile: usize) -> Chunk<'_> {
         let (tokens, end, wanted) = (self.history.tokens(), self.cached + rows, self.job().rows.start);
         let (outputs, processors) = match &self.job().goal {
             Goal::Generate(reply) if end == tokens.len() => {
                 (Outputs::Sample(reply.sampling), reply.processors.as_deref())
+            }
+            Goal::Score { .. } if end > self.cached.max(wanted) + tile => {
+                (Outputs::Later(end - self.cached.max(wanted)), None)
             }
             Goal::Score { .. } if end > wanted => (Outputs::Score(&tokens[self.cached.max(wanted) + 1..=end]), None),
             _ => (Outputs::None, None),

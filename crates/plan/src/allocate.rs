@@ -34,6 +34,11 @@ pub(crate) fn place_buffers(plan: &mut Plan) {
         }
     }
 
+    if !plan.target.decode {
+        // The residual is the first buffer. The head may run over it several times (see `Backend::score`).
+        lives[0] = Some(0..usize::MAX);
+    }
+
     let mut placed: Vec<(Range<usize>, Range<usize>)> = Vec::new();
     for (buffer, life) in plan.buffers.iter_mut().zip(lives) {
         let life = life.expect("every buffer is used");

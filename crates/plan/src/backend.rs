@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use soliton_graph::{Graph, LogitsProcessors, Sampled, Sampling, SourceError, TensorSource, TokenId, id_type};
 
-use crate::{Drafts, Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
+use crate::{Drafts, Likeliest, Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
 
 id_type!(
     /// [`PAGE_POSITIONS`](crate::PAGE_POSITIONS) positions of the layers of one cache group. All pages are one size.
@@ -129,14 +129,42 @@ pub enum Outputs<'a> {
     /// The log-probability that each of these tokens follows the matching one of the last rows.
     /// There are at most [`Target::output_rows`].
     Score(&'a [TokenId]),
+    /// No results yet, but [`Backend::score`] will take this many of the last rows.
+    Later(usize),
 }
 
 impl Outputs<'_> {
     pub fn rows(&self) -> usize {
         match self {
-            Self::None => 0,
+            Self::None | Self::Later(_) => 0,
             Self::Sample(_) => 1,
             Self::Score(tokens) => tokens.len(),
+        }
+    }
+}
+
+/// Lets a chunk pause between two steps.
+#[derive(Clone, Copy)]
+pub struct Pause<'a> {
+    /// 0, or where the same chunk last paused. Its program has not run since, though others may have.
+    pub from: usize,
+    /// Asked now and then, after some work.
+    pub is_wanted: &'a dyn Fn() -> bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    /// The device is idle, and the chunk can go on from here. If it never does, its state is of no use.
+    Paused(usize),
+    Done(Vec<Sampled>),
+}
+
+impl Progress {
+    /// The results of a run that was given no [`Pause`].
+    pub fn unpaused(self) -> Vec<Sampled> {
+        match self {
+            Self::Done(results) => results,
+            Self::Paused(_) => unreachable!("a chunk pauses only if it may"),
         }
     }
 }
@@ -266,6 +294,20 @@ pub trait Backend: Send + 'static {
     /// Returns one result for each output row, once the chunk is in the cache.
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error>;
 
+    /// As [`Self::prefill`], and with the same bits, but it may pause.
+    fn prefill_until(
+        &mut self,
+        bindings: Bindings<'_, Self>,
+        chunk: &Chunk<'_>,
+        _pause: Pause<'_>,
+    ) -> Result<Progress, Error> {
+        self.prefill(bindings, chunk).map(Progress::Done)
+    }
+
+    /// Runs the head alone, as [`Outputs::Score`] would, over the rows from `first` on of the program's latest chunk.
+    /// They become its output rows.
+    fn score(&mut self, bindings: Bindings<'_, Self>, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error>;
+
     /// Returns once the launch has ended.
     fn decode(&mut self, bindings: Bindings<'_, Self>, launch: &Launch<'_>, on_step: OnStep<'_>) -> Result<(), Error>;
 
@@ -281,6 +323,20 @@ pub trait Backend: Send + 'static {
 
     /// The model's own logits of an output row, before any processors, from the program's latest step.
     fn logits(&mut self, program: &Self::Program, row: usize) -> Result<Vec<f32>, Error>;
+
+    /// The `count` largest of those logits, for the output rows from `first` on, whose results were `picks`.
+    fn likeliest(
+        &mut self,
+        program: &mut Self::Program,
+        first: usize,
+        picks: &[Sampled],
+        count: usize,
+    ) -> Result<Vec<Likeliest>, Error> {
+        (first..)
+            .zip(picks)
+            .map(|(row, pick)| Ok(Likeliest::of(&self.logits(program, row)?, pick.token, count)))
+            .collect()
+    }
 
     /// Compiles and verifies the plan that this back end runs for `mode` by itself.
     fn plan(&self, graph: &Arc<Graph>, mode: Mode) -> Result<Verified, PlanError> {

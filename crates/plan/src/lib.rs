@@ -12,6 +12,7 @@ mod drafts;
 mod fuse;
 mod helper;
 mod lanes;
+mod likeliest;
 mod pages;
 mod plan;
 mod schedule;
@@ -26,10 +27,11 @@ mod verify;
 
 pub use backend::{
     Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Error, Launch, Mode, OnStep, Outputs,
-    PageId, Runtime, StateId,
+    PageId, Pause, Progress, Runtime, StateId,
 };
 pub use drafts::Drafts;
 pub use helper::{Exchange, Helper, HelperDevice, HelperWeights, Layer, Shapes};
+pub use likeliest::Likeliest;
 pub use plan::{Buffer, BufferId, Dispatch, Element, HeadLimits, Plan, PlanError, SplitKv, Target, Verified, compile};
 pub use schedule::{Access, Event, EventId, Lane, Node, Resource, Schedule, Wait};
 pub use split::{Mailbox, SharedMemory, Split, wavefront_cut};

@@ -19,6 +19,9 @@ const CPU_CHUNK: usize = 512;
 /// A whole chunk would stop the CPU's streams for seconds. Chunks of 128 prefill about a fifth slower, and of 64 a third.
 const CPU_ROWS_BETWEEN_LAUNCHES: usize = 128;
 
+/// With a step of 64 rows of an 8B model on an H100, this keeps a stream's gaps under 50 ms.
+const GPU_TIME_BETWEEN_LAUNCHES: Duration = Duration::from_millis(30);
+
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -279,6 +282,7 @@ impl ModelBuilder {
         let settings = Settings {
             context: self.context,
             rows_between_launches: if gpu { chunk } else { CPU_ROWS_BETWEEN_LAUNCHES },
+            time_between_launches: gpu.then_some(GPU_TIME_BETWEEN_LAUNCHES),
             memory_cap: self.gpu_memory.filter(|_| gpu),
             host_memory: (gpu && !is_integrated).then(|| soliton_cpu::Host::detect().free_memory),
             max_batch: self.max_batch.unwrap_or(defaults.max_batch),

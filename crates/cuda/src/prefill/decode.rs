@@ -37,9 +37,9 @@ impl Program {
             let requests =
                 launch.rows.iter().zip(&processors_by_row).map(|(row, processors)| (row.sampling, processors.as_ref()));
             let choices = self.sampler.choices(&requests.collect::<Vec<_>>())?;
-            let input = Input { tokens: &tokens, sequences: &sequences, choices: &choices };
+            let input = Input { tokens: &tokens, sequences: &sequences, choices: &choices, finished: choices.len() };
             let mut spans = Vec::new();
-            let picked = self.run(bound, &input, trace.is_some().then_some(&mut spans))?;
+            let picked = self.run(bound, &input, trace.is_some().then_some(&mut spans), None)?.unpaused();
             let origin = elapsed;
             for span in spans {
                 let [taken, ready, done] = [span.taken, span.ready, span.done].map(|time| origin + time);

@@ -89,6 +89,7 @@ pub struct RowKernels {
     pub join: Function,
     pub scan: Function,
     pub pick: Function,
+    pub rank: Function,
 }
 
 impl RowKernels {
@@ -100,6 +101,7 @@ impl RowKernels {
         const BY_ROW: Block = Block { threads: ROW_THREADS, shared_bytes: ROW_THREADS / 32 * size_of::<f32>() };
         const ALONE: Block = Block { threads: 1, shared_bytes: 0 };
         const PICKING: Block = Block { threads: THREADS, shared_bytes: 2048 };
+        const RANKING: Block = Block { threads: 1024, shared_bytes: 32 * size_of::<u64>() };
         let [rows, commit, mailbox] = Self::sources();
         let load = |source, name: &CStr, block| Function::load(device, source, name, block);
         Ok(Self {
@@ -116,6 +118,7 @@ impl RowKernels {
             join: load(&mailbox, c"join_rows", STREAMING)?,
             scan: load(&commit, c"scan_rows", STREAMING)?,
             pick: load(&commit, c"pick_rows", PICKING)?,
+            rank: load(&commit, c"rank_rows", RANKING)?,
         })
     }
 }

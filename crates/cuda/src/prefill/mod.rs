@@ -5,12 +5,14 @@ pub mod decode;
 mod experts;
 pub mod gemm;
 mod grouped;
+mod head;
 mod jobs;
 pub mod kernels;
 mod lanes;
 mod linear;
 mod mtp;
 pub mod params;
+mod pause;
 mod recurrent;
 mod steps;
 pub mod workspace;
@@ -20,14 +22,15 @@ use std::sync::atomic::Ordering;
 
 use soliton_graph::{Graph, Sampled, TokenId};
 use soliton_plan::{
-    Chunk, Element, Error, Lane, Mailbox, Outputs, PAGE_POSITIONS, PageId, Rows, Span, Split, StateId, StepKind,
-    Target, Verified,
+    Chunk, Element, Error, Lane, Mailbox, Outputs, PAGE_POSITIONS, PageId, Pause, Progress, Rows, Span, Split, StateId,
+    StepKind, Target, Verified,
 };
 
 use self::gemm::ROW_MULTIPLE;
 use self::jobs::Jobs;
 use self::kernels::Kernels;
 use self::lanes::{Crossings, Lanes};
+use self::pause::Pacer;
 use self::steps::{BoundSequence, Pass};
 pub use self::workspace::Workspace;
 use crate::device::Device;
@@ -35,7 +38,7 @@ use crate::memory::DeviceBuffer;
 use crate::sampling::{Choice, Picked, Sampler};
 use crate::{Cache, Weights, cache};
 
-/// Enough that scoring is bound by arithmetic, and under 100 MB of logits for the largest vocabularies in use.
+/// The rows that the head takes at once: under 100 MB of logits for the largest vocabularies in use.
 const OUTPUT_ROWS: usize = 128;
 
 pub fn target(graph: &Graph, rows: usize) -> Target {
@@ -108,6 +111,8 @@ struct Input<'a> {
     sequences: &'a [Sequence<'a>],
     /// For the last rows.
     choices: &'a [Choice],
+    /// How many of the last rows go through every layer: those, or the ones that will be scored.
+    finished: usize,
 }
 
 impl Input<'_> {
@@ -131,6 +136,8 @@ pub struct Program {
     sampler: Sampler,
     choices: DeviceBuffer,
     picked: DeviceBuffer,
+    /// For [`Self::likeliest`], which grows it.
+    ranked: DeviceBuffer,
 }
 
 impl Program {
@@ -159,6 +166,7 @@ impl Program {
             sampler: Sampler::new(device, plan.graph.vocab())?,
             choices: buffer(target.output_rows * size_of::<Choice>())?,
             picked: buffer(target.output_rows * size_of::<Picked>())?,
+            ranked: buffer(0)?,
             plan,
         })
     }
@@ -168,15 +176,20 @@ impl Program {
         bound: &mut Bound<'_>,
         chunk: &Chunk<'_>,
         trace: Option<&mut Vec<Span>>,
-    ) -> Result<Vec<Sampled>, Error> {
+        pause: Option<Pause<'_>>,
+    ) -> Result<Progress, Error> {
         let Chunk { tokens, position, pages, state, outputs, processors } = *chunk;
         let choices = match outputs {
-            Outputs::None => vec![],
+            Outputs::None | Outputs::Later(_) => vec![],
             Outputs::Sample(sampling) => self.sampler.choices(&[(sampling, processors)])?,
             Outputs::Score(tokens) => tokens.iter().copied().map(Choice::score).collect(),
         };
         let sequences = [Sequence { rows: 0..tokens.len(), position, pages, state, state_before: None }];
-        self.run(bound, &Input { tokens, sequences: &sequences, choices: &choices }, trace)
+        let finished = if let Outputs::Later(rows) = outputs { rows } else { choices.len() };
+        // Staged weights, jobs and a trace's events all last from one step to another.
+        let is_plain = bound.weights.host_bytes().is_empty() && bound.mailbox.is_none() && trace.is_none();
+        let pause = pause.filter(|pause| is_plain || pause.from > 0);
+        self.run(bound, &Input { tokens, sequences: &sequences, choices: &choices, finished }, trace, pause)
     }
 
     pub fn logits(&self, row: usize) -> Result<Vec<f32>, Error> {
@@ -189,30 +202,38 @@ impl Program {
         bound: &mut Bound<'_>,
         input: &Input<'_>,
         trace: Option<&mut Vec<Span>>,
-    ) -> Result<Vec<Sampled>, Error> {
+        pause: Option<Pause<'_>>,
+    ) -> Result<Progress, Error> {
         self.check(bound, input);
         let sequences = self.upload(bound.cache, input)?;
         let mut lanes = Lanes::new(&self.device, &self.plan, &self.crossings, trace.is_some())?;
-        if let Err(error) = self.queue(bound, input, &sequences, &mut lanes) {
-            self.device.drained();
-            return Err(error);
+        let queued = self.queue(bound, input, &sequences, &mut lanes, pause);
+        if let Some(step) = queued.inspect_err(|_| _ = self.device.drained())? {
+            return self.device.synchronize().map(|()| Progress::Paused(step));
         }
         // The main stream has waited for every stage, so this waits for both.
         let picked = self.picked.read::<Picked>(0, input.choices.len())?;
         trace.map_or(Ok(()), |trace| lanes.spans(trace))?;
         bound.workspace.stage_ahead(&self.plan, bound.weights)?;
-        Ok(picked.into_iter().map(Sampled::from).collect())
+        Ok(Progress::Done(picked.into_iter().map(Sampled::from).collect()))
     }
 
+    /// Returns the step before which it paused, if it did.
     fn queue(
         &self,
         bound: &mut Bound<'_>,
         input: &Input<'_>,
         sequences: &[BoundSequence],
         lanes: &mut Lanes,
-    ) -> Result<(), Error> {
+        pause: Option<Pause<'_>>,
+    ) -> Result<Option<usize>, Error> {
+        let mut pacer = pause.map(|pause| Pacer::new(&self.device, pause, self.plan.steps.len()));
+        let steps = self.plan.steps.iter().enumerate().skip(pause.map_or(0, |pause| pause.from));
         let jobs = bound.mailbox.map(|mailbox| Jobs { mailbox, base: mailbox.ready().load(Ordering::Acquire) });
-        for (index, step) in self.plan.steps.iter().enumerate().filter(|(_, step)| step.lane != Lane::HELPER) {
+        for (index, step) in steps.filter(|(_, step)| step.lane != Lane::HELPER) {
+            if pacer.as_mut().map_or(Ok(false), |pacer| pacer.pauses_before(index))? {
+                return Ok(Some(index));
+            }
             let rows = self.live_rows(index, input);
             let first = if step.rows == Rows::Outputs { input.outputs().start } else { 0 };
             let pass = |rows, sequence| Pass {
@@ -243,7 +264,7 @@ impl Program {
             }
             lanes.end(index, !rows.is_empty())?;
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The rows of a step that anything depends on. After the lasting steps, those are the outputs alone;
@@ -254,10 +275,10 @@ impl Program {
         let rows = step.rows.live(input.sequences[0].position, outputs.end, outputs.len());
         if index < self.lasting_steps || step.rows == Rows::Outputs {
             rows
-        } else if outputs.is_empty() {
+        } else if input.finished == 0 {
             0..0
         } else {
-            rows.start.max(outputs.start / ROW_MULTIPLE * ROW_MULTIPLE)..rows.end
+            rows.start.max((outputs.end - input.finished) / ROW_MULTIPLE * ROW_MULTIPLE)..rows.end
         }
     }
 
@@ -267,6 +288,7 @@ impl Program {
         let rows = input.tokens.len();
         let outputs = input.choices.len();
         assert!(rows <= plan.target.rows && outputs <= rows.min(plan.target.output_rows), "the chunk fits its plan");
+        assert!((outputs..=rows).contains(&input.finished), "only the chunk's rows are scored");
         for step in &plan.steps {
             if let StepKind::Embed { table, .. } = step.kind {
                 let has_kernel = self.kernels.embed.contains_key(&bound.weights.packing(table));

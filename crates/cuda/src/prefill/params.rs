@@ -279,6 +279,15 @@ header_of! {
         position: u32,
     }
 
+    struct Rank {
+        logits: Matrix as "Matrix<const float>",
+        picked: u64 as "const Picked*",
+        /// For each row, its pick and then its `count` likeliest tokens, each with its logit.
+        ranked: u64 as "Picked*",
+        vocab: u32,
+        count: u32,
+    }
+
     /// One layer of one sequence's cache.
     struct Paged {
         /// The page table of the layer's group. It is null for an [`Append`] that only makes queries.

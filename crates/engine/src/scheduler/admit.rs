@@ -26,6 +26,7 @@ impl<B: Backend> Scheduler<B> {
                     if slot.job().started.set(slot.cached).is_ok() {
                         self.counts.cached_tokens += slot.cached as u64;
                     }
+                    slot.paused = None;
                     self.running.push(slot);
                 }
                 Err(Error::OutOfMemory(_)) if !self.running.is_empty() => return self.waiting.insert(place, slot),

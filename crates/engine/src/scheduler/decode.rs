@@ -38,7 +38,6 @@ struct Part {
 
 impl<B: Backend> Scheduler<B> {
     pub(super) fn decode(&mut self) {
-        self.prefilled = 0;
         let (mut parts, mut steps) = self.choose_parts();
         if parts.is_empty() {
             return;
@@ -172,7 +171,7 @@ impl<B: Backend> Scheduler<B> {
     fn take_rows(&mut self, part: &mut Part, first: usize, results: &[Sampled]) -> Result<usize, Error> {
         let (slot, mut taken) = (&mut self.running[part.index], 0);
         while part.tokens.get(taken).is_some_and(|&token| slot.expects(token)) {
-            deliver(&mut self.runner, slot, first + taken, results[taken])?;
+            deliver(&mut self.runner, slot, first + taken, &results[taken..=taken])?;
             taken += 1;
         }
         if let (Some(states), Some(spare)) = (&mut slot.states, taken.checked_sub(2)) {

@@ -2,26 +2,28 @@
 
 mod admit;
 mod decode;
+mod prefill;
 mod swap;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use soliton_graph::Sampled;
-use soliton_plan::{Backend, PAGE_POSITIONS};
+use soliton_plan::Backend;
 
 use crate::engine::Command;
 use crate::history::{Arithmetic, History};
 use crate::job::SequenceId;
-use crate::job::{Job, Kind, likeliest};
+use crate::job::{Job, Kind};
 use crate::memory::Memory;
 use crate::programs::widest;
 use crate::runner::Runner;
 use crate::slot::Slot;
 use crate::speculation::Speculator;
-use crate::states::{Purpose, States};
 use crate::status::Status;
 use crate::{Error, Fit, Settings, Stats, Trace};
+use prefill::Turn;
 pub(crate) use swap::{Swap, check_embedding};
 
 pub(crate) struct Scheduler<B: Backend> {
@@ -35,9 +37,7 @@ pub(crate) struct Scheduler<B: Backend> {
     runner: Runner<B>,
     fit: Fit,
     max_batch: usize,
-    /// Prefill rows since the last launch, and how many may pass before the next.
-    prefilled: usize,
-    prefill_budget: usize,
+    turn: Turn,
     /// Prefill rows that later prompts have had since the first one's last chunk.
     passed: usize,
     status: Arc<Status>,
@@ -48,7 +48,6 @@ pub(crate) struct Scheduler<B: Backend> {
 
 impl<B: Backend> Scheduler<B> {
     pub fn new(runner: Runner<B>, fit: Fit, settings: &Settings, status: Arc<Status>) -> Self {
-        let between_launches = settings.rows_between_launches.max(PAGE_POSITIONS).min(fit.chunk);
         let this = Self {
             running: Vec::new(),
             waiting: VecDeque::new(),
@@ -59,8 +58,7 @@ impl<B: Backend> Scheduler<B> {
             runner,
             fit,
             max_batch: settings.max_batch,
-            prefilled: 0,
-            prefill_budget: if settings.prefill_first { usize::MAX } else { between_launches },
+            turn: Turn::new(settings, fit.chunk),
             passed: 0,
             status,
             received: 0,
@@ -76,7 +74,7 @@ impl<B: Backend> Scheduler<B> {
             self.obey(command);
             loop {
                 commands.try_iter().for_each(|command| self.obey(command));
-                if !self.step() {
+                if !self.step(&|| !commands.is_empty()) {
                     break;
                 }
             }
@@ -159,7 +157,7 @@ impl<B: Backend> Scheduler<B> {
     }
 
     /// Runs one chunk, launch or swap, and says whether there may be more to do.
-    fn step(&mut self) -> bool {
+    fn step(&mut self, has_command: &dyn Fn() -> bool) -> bool {
         if let Some(error) = self.status.lost() {
             self.running.iter_mut().chain(&mut self.waiting).for_each(|slot| slot.fail(error.clone()));
             self.swaps.drain(..).for_each(|swap| drop(swap.reply.send(Err(error.clone()))));
@@ -169,11 +167,13 @@ impl<B: Backend> Scheduler<B> {
         self.publish();
         let decodes = self.running.iter().any(|slot| slot.next() == Some(Arithmetic::Decode));
         match (self.next_prompt(), decodes) {
-            (Some(index), false) => self.prefill(index, self.fit.chunk),
-            (Some(index), true) if self.prefilled < self.prefill_budget => {
-                self.prefill(index, self.prefill_budget.min(self.fit.chunk));
+            (Some(index), false) => self.prefill(index, false, has_command),
+            (Some(index), true) if !self.turn.is_over() => self.prefill(index, true, has_command),
+            (_, true) => {
+                let start = Instant::now();
+                self.decode();
+                self.turn.restart(start.elapsed());
             }
-            (_, true) => self.decode(),
             (None, false) => return self.swap() || !self.waiting.is_empty(),
         }
         self.reap();
@@ -200,66 +200,22 @@ impl<B: Backend> Scheduler<B> {
             self.idle.insert(slot.id, slot);
         }
     }
-
-    fn prompts(&self) -> impl DoubleEndedIterator<Item = usize> {
-        (0..self.running.len()).filter(|&index| self.running[index].next() == Some(Arithmetic::Prefill))
-    }
-
-    /// The last to start is the shortest, and goes first. But the first has a chunk after each chunk's worth of others.
-    fn next_prompt(&self) -> Option<usize> {
-        if self.passed < self.fit.chunk { self.prompts().next_back() } else { self.prompts().next() }
-    }
-
-    /// The sequence has had its global pages since it was admitted. It gets windowed ones a chunk at a time.
-    fn prefill(&mut self, index: usize, most: usize) {
-        let slot = &self.running[index];
-        let (mut rows, scoring) = (slot.chunk_rows(most), slot.is_scoring());
-        if let Some(fewer) = scoring.then(|| self.runner.score_rows(rows)).filter(|&most| most < rows) {
-            rows = slot.chunk_rows(fewer);
-        }
-        assert!(rows > 0, "a back end scores at least a page's worth of rows at once");
-        self.prefilled += rows;
-        self.passed = if self.prompts().next() == Some(index) { 0 } else { self.passed + rows };
-        if !self.provide(index, slot.cached + rows) {
-            return;
-        }
-        if let Err(error) = self.run_chunk(index, rows, scoring) {
-            let error = self.judge(error);
-            self.running[index].fail(error);
-        }
-    }
-
-    fn run_chunk(&mut self, index: usize, rows: usize, scoring: bool) -> Result<(), Error> {
-        let (slot, runner) = (&mut self.running[index], &mut self.runner);
-        slot.update_processors(runner.graph.vocab());
-        if !slot.reap() {
-            return Ok(());
-        }
-        let (end, prompt) = (slot.cached + rows, slot.prompt_len());
-        slot.state_reached(None);
-        let results = runner.prefill(&slot.chunk(rows), slot.states.as_ref().and_then(States::backup))?;
-        slot.state_reached(Some(end));
-        slot.cached += rows - results.len();
-        for (row, &result) in results.iter().enumerate() {
-            deliver(runner, slot, row, result)?;
-        }
-        if scoring || slot.poisoned {
-            return Ok(());
-        }
-        self.memory.share(runner, slot, prompt)?;
-        if end.is_multiple_of(PAGE_POSITIONS) {
-            self.memory.snapshot(runner, slot, Purpose::Prompt)?;
-        }
-        Ok(())
-    }
 }
 
-/// Gives a sequence the result of an output row of the run that has just ended.
-fn deliver<B: Backend>(runner: &mut Runner<B>, slot: &mut Slot, row: usize, result: Sampled) -> Result<(), Error> {
-    let top = match slot.top() {
-        0 => Vec::new(),
-        count => likeliest(&runner.logits(row)?, count, result),
+/// Gives a sequence the results of the output rows from `first` on, of the run that has just ended. Either all of them
+/// are wanted, or none is.
+fn deliver<B: Backend>(
+    runner: &mut Runner<B>,
+    slot: &mut Slot,
+    first: usize,
+    results: &[Sampled],
+) -> Result<(), Error> {
+    let likeliest = match slot.top() {
+        count if count > 0 && !results.is_empty() => runner.likeliest(first, results, count)?,
+        _ => Vec::new(),
     };
-    slot.advance(result, top);
+    for (row, &result) in results.iter().enumerate() {
+        slot.advance(result, likeliest.get(row).map(|top| top.logprobs(result)).unwrap_or_default());
+    }
     Ok(())
 }

@@ -1,5 +1,9 @@
 //! Biases, penalties, guides and the likeliest tokens.
 
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
 use soliton_engine::Guide;
 use soliton_graph::{Evaluator, Penalties, sampling};
 
@@ -9,6 +13,7 @@ on_each_device!(
     a_guide_is_obeyed_and_its_failure_ends_only_its_own_request,
     penalties_reach_across_launches,
     the_likeliest_tokens_follow_the_scalar_evaluator,
+    scores_and_their_likeliest_tokens_have_the_same_bits_at_any_chunk_size,
 );
 
 /// Allows only the token after the last, for five tokens, and then does as it is told.
@@ -74,6 +79,39 @@ fn the_likeliest_tokens_follow_the_scalar_evaluator<B: Backend>(backend: fn() ->
         exact.sort_by(|a, b| b.total_cmp(a));
         assert!(top.len() == 20 && top.iter().zip(exact).all(|(entry, exact)| (entry.logprob - exact).abs() < 0.08));
         logits = evaluator.step(token);
+    }
+}
+
+/// The engine's thread does the work, so a loop that asks again is executor enough.
+fn finish<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+/// A chunk of 48 is scored as it runs, and a longer one by the head alone, a tile of rows at a time.
+fn scores_and_their_likeliest_tokens_have_the_same_bits_at_any_chunk_size<B: Backend>(backend: fn() -> B) {
+    let tokens = prompt(1, 300);
+    for setup in Setup::all(backend) {
+        let [tiled, plain] = [400, 48].map(|chunk| {
+            let engine = setup.start(Settings { chunk, ..SETTINGS });
+            finish(holding(&engine, &tokens[..11]).score_async(&tokens[11..], 5)).unwrap()
+        });
+        assert_eq!(tiled, plain);
+
+        let model = setup.shape.model();
+        let mut evaluator = Evaluator::new(&model.graph, &model.weights).unwrap();
+        let logits: Vec<_> = tokens[..30].iter().map(|&token| evaluator.step(token)).collect();
+        for (Generated { top, .. }, logits) in tiled.iter().zip(&logits[10..]) {
+            let mut exact: Vec<_> = (0..300).map(|token| sampling::logprob(logits, TokenId(token))).collect();
+            assert!(top.iter().all(|entry| (entry.logprob - exact[entry.token.index()]).abs() < 0.08));
+            exact.sort_by(|a, b| b.total_cmp(a));
+            assert!(top.len() == 5 && top.iter().zip(exact).all(|(entry, exact)| (entry.logprob - exact).abs() < 0.08));
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! A back end that behaves as another does, but for one thing.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use soliton_graph::{Graph, Sampled, TensorSource};
+use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
 use soliton_plan::{
-    Arithmetic, Backend, Bindings, Builder, Chunk, Counters, Error, Launch, Mailbox, Mode, OnStep, Plan, StateId, Step,
-    Target, Tile, Verified,
+    Arithmetic, Backend, Bindings, Builder, Chunk, Counters, Error, Launch, Mailbox, Mode, OnStep, Pause, Plan,
+    Progress, StateId, Step, Target, Tile, Verified,
 };
 
 pub enum Quirk {
@@ -13,6 +14,8 @@ pub enum Quirk {
     NeverRestores,
     /// It builds no program for steps of several rows while this is locked.
     SlowToBuild(Arc<Mutex<()>>),
+    /// It offers each chunk three pauses before it runs it. This has each program's address, and its latest chunk.
+    Pauses(HashMap<usize, (Vec<TokenId>, usize)>),
 }
 
 pub struct Quirky<B>(pub B, pub Quirk);
@@ -58,6 +61,27 @@ impl<B: Backend> Backend for Quirky<B> {
 
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {
         self.0.prefill(unwrapped(bindings), chunk)
+    }
+
+    fn prefill_until(
+        &mut self,
+        bindings: Bindings<'_, Self>,
+        chunk: &Chunk<'_>,
+        pause: Pause<'_>,
+    ) -> Result<Progress, Error> {
+        if let Quirk::Pauses(latest) = &mut self.1 {
+            let this = (chunk.tokens.to_vec(), chunk.position);
+            let before = latest.insert(std::ptr::from_ref(bindings.program).addr(), this.clone());
+            assert!(pause.from == 0 || before.is_none_or(|before| before == this), "another chunk took the scratch");
+            if let Some(at) = (pause.from + 1..=3).find(|_| (pause.is_wanted)()) {
+                return Ok(Progress::Paused(at));
+            }
+        }
+        self.prefill(bindings, chunk).map(Progress::Done)
+    }
+
+    fn score(&mut self, bindings: Bindings<'_, Self>, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error> {
+        self.0.score(unwrapped(bindings), first, tokens)
     }
 
     fn decode(&mut self, bindings: Bindings<'_, Self>, launch: &Launch<'_>, on_step: OnStep<'_>) -> Result<(), Error> {
