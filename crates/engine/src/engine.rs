@@ -10,11 +10,11 @@ use soliton_plan::{Backend, Runtime};
 use crate::history::History;
 use crate::job::{Job, SequenceId};
 use crate::runner::Runner;
-use crate::scheduler::{Scheduler, Swap, check_embedding};
+use crate::scheduler::{Scheduler, Swap, check_embedding, with_mtp_of};
 use crate::status::Status;
 use crate::{
-    Ahead, Error, Fit, Generation, Placement, Request, Sequence, Settings, SplitSettings, Stats, Trace, draft_bytes,
-    place,
+    Ahead, Error, Fit, Generation, GuessHead, Placement, Request, Sequence, Settings, SplitSettings, Stats, Trace,
+    draft_bytes, place,
 };
 
 /// Obeyed in order, between launches.
@@ -33,6 +33,7 @@ pub(crate) enum Command {
     Swap(Swap),
     Draft(Engine),
     FixDraftTokens(Option<usize>),
+    FixGuessHead(Option<GuessHead>),
     InjectLoss,
 }
 
@@ -87,8 +88,14 @@ impl Engine {
         settings: &Settings,
         split: &SplitSettings,
     ) -> Result<Self, Error> {
-        let (device, formats) = (backend.name(), formats(&graph, source)?);
         let placement = place(&mut backend, &graph, source, settings, split)?;
+        let graph = if graph.has_mtp() && !placement.graph.has_mtp() {
+            tracing::info!("the MTP layer is left out, since the device does not hold both it and the whole model");
+            Arc::new(graph.without_mtp())
+        } else {
+            graph
+        };
+        let (device, formats) = (backend.name(), formats(&graph, source)?);
         let fit = Fit::find(&backend, &placement.graph, &placement.source(source), settings)?;
         if fit.footprint.offloaded > 0 {
             tracing::info!("placement: {placement}");
@@ -173,7 +180,8 @@ impl Engine {
     ) -> Result<(), Error> {
         let refusal =
             |fault| Err(Error::Model(format!("{fault}; only a checkpoint of the same kind can be swapped in")));
-        if *graph != *self.0.graph {
+        let graph = &graph.without_mtp();
+        if *graph != self.0.graph.without_mtp() {
             return refusal(
                 "the new model's architecture, sizes or constants differ from the running one's".to_owned(),
             );
@@ -185,6 +193,11 @@ impl Engine {
             }
         }
         check_embedding(graph, &*new)?;
+        let ((new, has_layer), (old, _)) =
+            (with_mtp_of(&self.0.graph, &self.0.formats, new), with_mtp_of(&self.0.graph, &self.0.formats, old));
+        if !has_layer {
+            tracing::warn!("the new model has no MTP layer in the running one's formats, so no guess will be right");
+        }
         self.ask(|reply| Command::Swap(Swap { new, old, reply }))?
     }
 
@@ -209,9 +222,14 @@ impl Engine {
     }
 
     /// Makes each step verify this many draft tokens for each sequence, whether or not they pay, to time or test such
-    /// steps. Where there is no draft token it takes an arbitrary token.
+    /// steps. An MTP layer guesses them. Where there is no draft token it takes an arbitrary token.
     pub fn fix_draft_tokens(&self, count: Option<usize>) {
         self.send(Command::FixDraftTokens(count));
+    }
+
+    /// Makes an MTP layer guess with this head, whatever the sequences' tokens are, to time or test it.
+    pub fn fix_guess_head(&self, head: Option<GuessHead>) {
+        self.send(Command::FixGuessHead(head));
     }
 
     /// The [`Error::Lost`] that every request gets, if there has been one. This never waits.

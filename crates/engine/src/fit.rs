@@ -6,7 +6,8 @@ use soliton_graph::{Graph, Home, Op, TensorSource};
 use soliton_plan::{Backend, MAX_DECODE_ROWS, PAGE_POSITIONS, Runtime, Split, Target, compile};
 
 use crate::error::size;
-use crate::programs::{classes, grid, is_helped, splits};
+use crate::programs::{classes, draft_targets, grid, is_helped, splits};
+use crate::speculation::RESERVED_STATES;
 use crate::{Error, Geometry, Placement, Settings, SplitSettings, states};
 
 /// The share of free memory left alone, for kernels, libraries' workspaces and other programs.
@@ -29,8 +30,8 @@ pub struct Footprint {
     pub weights: u64,
     /// Those of the weights whose home is the host.
     pub offloaded: u64,
-    /// The weights that a decode step of one row reads: all but the experts that it does not choose, and an embedding
-    /// table that is not also the head.
+    /// The weights that a decode step of one row reads: all but the experts that it does not choose, an embedding
+    /// table that is not also the head, and an MTP layer.
     pub streamed: u64,
     /// The mean of one expert's weights, and how many experts a row chooses in all its layers.
     pub expert: u64,
@@ -49,10 +50,11 @@ impl Footprint {
         let offloaded = on_host.map(|(slot, _)| bytes[slot.index()]).sum();
         let multiplied =
             |table| graph.nodes().iter().any(|n| matches!(n.op, Op::Linear { weight, .. } if weight == table));
-        let looked_up = graph.nodes().iter().filter_map(|node| match node.op {
+        let looked_up = graph.model_nodes().iter().filter_map(|node| match node.op {
             Op::Embedding { table } if !multiplied(table) => Some(bytes[table.index()]),
             _ => None,
         });
+        let mtp: u64 = bytes[..graph.weights().len()].iter().rev().take(graph.mtp_weights().len()).sum();
         let (mut stacked, mut chosen_bytes, mut chosen_matrices) = (0, 0, 0);
         for (stack, routing) in graph.expert_stacks() {
             stacked += bytes[stack.index()];
@@ -65,7 +67,7 @@ impl Footprint {
         Ok(Self {
             weights,
             offloaded,
-            streamed: weights - looked_up.sum::<u64>() - stacked + chosen_bytes,
+            streamed: weights - mtp - looked_up.sum::<u64>() - stacked + chosen_bytes,
             expert: chosen_bytes.checked_div(experts_per_row).unwrap_or(0),
             experts_per_row,
             page: backend.page_bytes(graph),
@@ -169,6 +171,9 @@ impl Needs {
             }
             scratch += largest;
         }
+        for target in draft_targets(backend, graph) {
+            scratch += compile(graph, Target { workers: None, ..target }, |_, _| Vec::new())?.scratch_bytes as u64;
+        }
         let weights = match settings.host_memory {
             Some(_) => footprint.weights - footprint.offloaded,
             // A bound on the cut weights, the whole ones and the helper's.
@@ -177,6 +182,7 @@ impl Needs {
         };
         let helped = is_helped(graph, false) || is_helped(graph, true);
         let states = if footprint.state == 0 { 0 } else { states::per_sequence(helped) };
+        let states = states + if graph.has_mtp() { RESERVED_STATES } else { 0 };
         Ok(Self { footprint, chunk, weights, scratch, overhead, states, draft: settings.draft_bytes })
     }
 
@@ -205,7 +211,8 @@ pub fn draft_bytes(
     Ok(cache.saturating_add(needs.total() + DRAFT_STATES * needs.footprint.state))
 }
 
-/// Decides where each weight lives. Nothing is loaded.
+/// Decides where each weight lives. Nothing is loaded. An MTP layer stays only if the device holds it and the whole
+/// model, so it never moves a weight, which could change a result.
 pub fn place<B: Backend>(
     backend: &mut B,
     graph: &Arc<Graph>,
@@ -222,14 +229,17 @@ pub fn place<B: Backend>(
         let needs = Needs::of(backend, graph, source, settings)?;
         Ok(needs.cache_bytes(context).saturating_add(needs.total()).saturating_sub(budget.available))
     };
-    Placement::choose(
-        backend,
-        &settings.applied_to(graph),
-        source,
-        split,
-        settings.host_memory.unwrap_or(u64::MAX),
-        &excess,
-    )
+    let choose = |backend: &mut B, graph: &Graph| {
+        let host_memory = settings.host_memory.unwrap_or(u64::MAX);
+        Placement::choose(backend, &settings.applied_to(graph), source, split, host_memory, &excess)
+    };
+    let alone = choose(backend, &graph.without_mtp())?;
+    if !graph.has_mtp() || alone.host_bytes > 0 {
+        return Ok(alone);
+    }
+    let needs = Needs::of(backend, &settings.applied_to(graph), source, settings)?;
+    let fits = needs.cache_bytes(context).saturating_add(needs.total()) <= budget.available;
+    if fits { choose(backend, graph) } else { Ok(alone) }
 }
 
 impl Fit {

@@ -46,5 +46,6 @@ pub use programs::is_helped;
 pub use request::{Generated, Guide, MAX_TOP_LOGPROBS, Request};
 pub use sequence::{Finish, Generation, Sequence};
 pub use settings::{Ahead, Settings};
+pub use speculation::{GuessHead, MAX_GUESSERS};
 pub use status::{HelperCounts, Stats};
 pub use trace::Trace;

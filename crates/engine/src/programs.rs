@@ -1,9 +1,9 @@
 //! Which programs a model has: its classes of row count, and the splits that each may run with.
 
 use soliton_graph::Graph;
-use soliton_plan::{Backend, MAX_DECODE_ROWS, Mode, PAGE_POSITIONS, Split};
+use soliton_plan::{Backend, MAX_DECODE_ROWS, Mode, PAGE_POSITIONS, Split, Target};
 
-use crate::speculation::MAX_DRAFT_TOKENS;
+use crate::speculation::{GuessHead, MAX_DRAFT_TOKENS, MAX_GUESSERS};
 
 /// The most rows in a launch, with room for one sequence's draft tokens.
 pub(crate) fn widest(rows: usize) -> usize {
@@ -27,6 +27,20 @@ pub(crate) fn classes(backend: &impl Backend, graph: &Graph, chunk: usize, wides
 
 pub(crate) fn decode_classes(backend: &impl Backend, graph: &Graph, widest: usize) -> Vec<Mode> {
     up_to(backend, graph, widest, |rows| Mode::Decode { rows })
+}
+
+/// Of the plan that guesses with the MTP layer.
+pub(crate) fn draft_target(backend: &impl Backend, graph: &Graph, mode: Mode, head: GuessHead) -> Target {
+    Target { draft: Some(head.tokens(graph.vocab())), ..backend.target(graph, mode) }
+}
+
+/// All of those, if there is such a layer.
+pub(crate) fn draft_targets(backend: &impl Backend, graph: &Graph) -> Vec<Target> {
+    let classes = if graph.has_mtp() { decode_classes(backend, graph, MAX_GUESSERS) } else { Vec::new() };
+    let of_class = |mode| [GuessHead::Short, GuessHead::Whole].map(|head| draft_target(backend, graph, mode, head));
+    let mut targets: Vec<_> = classes.into_iter().flat_map(of_class).collect();
+    targets.dedup();
+    targets
 }
 
 fn up_to(backend: &impl Backend, graph: &Graph, most: usize, mode: fn(usize) -> Mode) -> Vec<Mode> {

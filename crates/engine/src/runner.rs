@@ -3,6 +3,7 @@
 //! A run that uses the helper counts only if the supervisor finds it valid. If not, the recurrent states are
 //! restored and the main device runs all of it again, which also overwrites its part of the cache.
 
+mod guesses;
 mod preparation;
 
 use std::collections::{HashMap, HashSet};
@@ -283,8 +284,7 @@ impl<B: Backend> Runner<B> {
         on_step: OnStep<'_>,
     ) -> Result<(usize, Duration), Error> {
         self.decode_split = split;
-        self.counts.decode_launches += 1;
-        self.counts.widest_launch = self.counts.widest_launch.max(launch.rows.len());
+        self.count_launch(launch.rows.len());
         let (mode, mut seen) = (Mode::Decode { rows: launch.rows.len() }, 0);
         let helped = self.run_helped(Run { mode, split, position: 0 }, backups, |backend, bindings| {
             let (mut held, start) = (Vec::new(), Instant::now());
@@ -317,6 +317,11 @@ impl<B: Backend> Runner<B> {
             self.step_times.insert(self.backend.target(&self.graph, mode), elapsed / seen as u32);
         }
         Ok((seen, elapsed))
+    }
+
+    fn count_launch(&mut self, rows: usize) {
+        self.counts.decode_launches += 1;
+        self.counts.widest_launch = self.counts.widest_launch.max(rows);
     }
 
     /// Runs on the main device alone.

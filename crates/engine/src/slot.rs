@@ -196,12 +196,12 @@ impl Slot {
         let Job { goal: Goal::Generate(reply), rows, .. } = self.job.as_mut()? else { return None };
         let fit = self.cached == rows.start && self.history.arithmetic(self.cached) == Arithmetic::Decode;
         let most = most.min(rows.len() - 1);
-        fit.then(|| Want { tokens: self.history.tokens(), reply, most, draft_tokens: Vec::new() })
+        fit.then(|| Want { tokens: self.history.tokens(), reply, most, draft_tokens: Vec::new(), guesses: 0 })
     }
 
     /// What a launch needs, copied so that the slot can take results while the launch runs. Rows after the first
-    /// leave any recurrent state in `spares`.
-    pub fn decode_rows(&self, tokens: &[TokenId], spares: &[StateId]) -> OwnedRows {
+    /// leave any recurrent state in `spares`. If their tokens are `unknown` yet, the back end adds them to the penalties.
+    pub fn decode_rows(&self, tokens: &[TokenId], spares: &[StateId], unknown: bool) -> OwnedRows {
         let job = self.job();
         let mut processors = job.reply().and_then(|reply| reply.processors.clone());
         let row = |(index, &token): (usize, &TokenId)| {
@@ -212,6 +212,7 @@ impl Slot {
             };
             if let Some(processors) = processors.as_mut().filter(|processors| processors.penalties != Penalties::NONE)
                 && position > job.rows.start
+                && !unknown
             {
                 Arc::make_mut(processors).push(token);
             }
@@ -229,6 +230,22 @@ impl Slot {
             stops: stops.cloned().unwrap_or_default(),
             rows,
         }
+    }
+
+    /// The next row, for an MTP layer to guess from. It has no mask, since that would hold for one guess alone.
+    pub fn guessing_row(&self) -> OwnedRows {
+        let mut owned = self.decode_rows(self.known_tokens(1), &[], false);
+        owned.stops.clear();
+        if let Some(processors) = owned.rows[0].processors.as_mut().filter(|processors| processors.allowed.is_some()) {
+            Arc::make_mut(processors).allowed = None;
+        }
+        owned
+    }
+
+    /// Of a job that generates.
+    pub fn reply_mut(&mut self) -> &mut Reply {
+        let Some(Job { goal: Goal::Generate(reply), .. }) = &mut self.job else { panic!("the job has no reply") };
+        reply
     }
 
     /// Whether the job's next row is that of `token`.

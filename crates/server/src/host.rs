@@ -167,7 +167,7 @@ impl Host {
             })?;
             tracing::info!("serving the weights of {}", path.display());
             host.metrics.swaps.inc();
-            source.checkpoint.weights = new.weights;
+            (source.checkpoint.graph, source.checkpoint.weights) = (new.graph, new.weights);
             source.swapped = Some(path);
             Ok(())
         })
@@ -241,7 +241,7 @@ impl Drop for Reservation {
 
 fn check_alike(old: &Checkpoint, new: &Checkpoint) -> Result<(), String> {
     const PROBE: &str = "It's the 1024th  test:\n\tnaïve 東京 → fn main() {}";
-    if new.graph != old.graph {
+    if new.graph.without_mtp() != old.graph.without_mtp() {
         return Err("its shape or settings differ from the served model's".into());
     }
     let tokenizers = [old, new].map(|checkpoint| checkpoint.tokenizer().map_err(|error| error.to_string()));

@@ -48,6 +48,7 @@ pub struct ModelBuilder {
     gpu_memory: Option<u64>,
     split: SplitOptions,
     speculation: Speculation,
+    pub(crate) draft_tokens: Option<usize>,
     pub(crate) ahead: Ahead,
     draft: Option<PathBuf>,
     chat_template: Option<PathBuf>,
@@ -69,6 +70,7 @@ impl ModelBuilder {
             gpu_memory: None,
             split: SplitOptions::default(),
             speculation: Speculation::default(),
+            draft_tokens: None,
             ahead: Ahead::Replies(1),
             draft: None,
             chat_template: None,
@@ -242,7 +244,7 @@ impl ModelBuilder {
         self.open(&self.model.clone())
     }
 
-    /// Applies the template, the adapter and the quantisation.
+    /// Applies the template, the adapter, any MTP layer and the quantisation.
     pub(crate) fn prepare(&self, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
         if let Some(path) = &self.chat_template {
             checkpoint.load_chat_template(path).map_err(Error::checkpoint)?;
@@ -251,6 +253,14 @@ impl ModelBuilder {
             let on_cpu = self.hardware.device == Device::Cpu || !soliton_cuda::gpu_present();
             let precision = if on_cpu { Precision::Finest } else { Precision::Base };
             checkpoint.load_adapter(folder, self.quant.map(Quant::recipe), precision).map_err(Error::checkpoint)?;
+        }
+        match self.speculation {
+            Speculation::Auto if self.draft.is_none() => checkpoint.include_any_mtp(),
+            Speculation::Mtp => checkpoint.include_mtp().map_err(|error| {
+                let error = Error::checkpoint(error);
+                Error::new(error.kind(), format!("{error}; use --speculate auto"))
+            })?,
+            Speculation::Auto | Speculation::None | Speculation::Lookup => {}
         }
         if let Some(quant) = self.quant {
             checkpoint.quantise(quant.recipe()).map_err(Error::checkpoint)?;
@@ -267,10 +277,8 @@ impl ModelBuilder {
 
     pub(crate) fn settings(&self, backend: &AnyBackend, checkpoint: &Checkpoint) -> Result<(Settings, SplitSettings)> {
         self.check_gpu_memory()?;
-        if self.draft.is_some() && self.speculation == Speculation::Lookup {
-            return Err(Error::input(
-                "--draft and --speculate lookup are two ways to draft tokens; leave one of them out",
-            ));
+        if self.draft.is_some() && matches!(self.speculation, Speculation::Lookup | Speculation::Mtp) {
+            return Err(Error::input("--draft and --speculate are two ways to draft tokens; leave one of them out"));
         }
         if let Some(context) = self.context {
             checkpoint.check_context(context).map_err(Error::checkpoint)?;
@@ -288,7 +296,7 @@ impl ModelBuilder {
             max_batch: self.max_batch.unwrap_or(defaults.max_batch),
             prefix_cache: self.prefix_cache,
             cache_format: self.kv_cache.format(),
-            lookup: self.speculation != Speculation::None && self.draft.is_none(),
+            lookup: matches!(self.speculation, Speculation::Auto | Speculation::Lookup) && self.draft.is_none(),
             ahead: self.ahead,
             ..defaults
         };
@@ -323,7 +331,14 @@ impl ModelBuilder {
             let device = if gpu { self.hardware.device } else { Device::Cpu };
             draft.join(&engine, Hardware { device, ..self.hardware }.open()?)?;
         }
-        if self.speculation == Speculation::Lookup {
+        if self.speculation == Speculation::Mtp && !engine.placement().graph.has_mtp() {
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!("{} does not hold the whole model with its MTP layer; use --speculate auto", engine.device()),
+            ));
+        }
+        engine.fix_draft_tokens(self.draft_tokens);
+        if matches!(self.speculation, Speculation::Lookup | Speculation::Mtp) {
             engine.prepare_speculation().map_err(Error::engine)?;
         }
         self.hardware.announce(engine.device());

@@ -46,6 +46,12 @@ pub fn building_ahead(mut builder: ModelBuilder, ahead: Ahead) -> ModelBuilder {
     builder
 }
 
+/// See [`Engine::fix_draft_tokens`].
+pub fn with_draft_tokens(mut builder: ModelBuilder, count: Option<usize>) -> ModelBuilder {
+    builder.draft_tokens = count;
+    builder
+}
+
 pub fn announce(builder: &ModelBuilder, device: &str) {
     builder.hardware.announce(device);
 }

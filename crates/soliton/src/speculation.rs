@@ -14,8 +14,8 @@ use crate::{Error, Result};
 const DRAFT_CONTEXT: usize = 8192;
 const DRAFT_CHUNK: usize = 512;
 
-/// How tokens are drafted without a draft model. It changes no bit of a result, and parses from `auto`, `none` or
-/// `lookup`.
+/// How tokens are drafted without a draft model. It changes no bit of a result, and parses from `auto`, `none`,
+/// `lookup` or `mtp`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Speculation {
@@ -27,6 +27,9 @@ pub enum Speculation {
     /// From what followed the same tokens earlier in the sequence. It pays when a reply copies its prompt. Unlike
     /// `Auto`, it makes loading wait for its kernels.
     Lookup,
+    /// By the model's own layer for multi-token prediction. Loading fails if it has none, or there is no room for it,
+    /// and waits for its kernels.
+    Mtp,
 }
 
 impl FromStr for Speculation {
@@ -37,8 +40,9 @@ impl FromStr for Speculation {
             "auto" => Ok(Self::Auto),
             "none" => Ok(Self::None),
             "lookup" => Ok(Self::Lookup),
+            "mtp" => Ok(Self::Mtp),
             _ => Err(Error::input(format!(
-                "{text:?} is not a way to speculate; use auto, none or lookup, or --draft MODEL"
+                "{text:?} is not a way to speculate; use auto, none, lookup or mtp, or --draft MODEL"
             ))),
         }
     }

@@ -78,7 +78,8 @@ impl Variant {
             activations: 0,
             gate_activations: 0,
             features: 0,
-            constant_sets: constant_sets.next_multiple_of(CONSTANT_SETS),
+            // A draft plan has fewer, and should share the model's build.
+            constant_sets: constant_sets.next_multiple_of(if plan.graph.has_mtp() { 2 } else { 1 } * CONSTANT_SETS),
         };
         match plan.graph.cache_format() {
             CacheFormat::Bf16 => {}

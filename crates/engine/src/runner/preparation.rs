@@ -4,7 +4,7 @@ use soliton_plan::{Backend, Builder, Built, Mode, Split, Target};
 
 use super::{Prepared, Runner, Weights};
 use crate::orders::Urgency;
-use crate::programs::{classes, decode_classes, splits, widest};
+use crate::programs::{classes, decode_classes, draft_targets, splits, widest};
 use crate::{Ahead, Error, Settings};
 
 impl<B: Backend> Runner<B> {
@@ -15,7 +15,11 @@ impl<B: Backend> Runner<B> {
             Ahead::Replies(rows) => {
                 self.order(Mode::Decode { rows }, Urgency::Needed)?;
                 self.order(Mode::Prefill { rows: 1 }, Urgency::Needed)?;
-                if settings.lookup || settings.draft_bytes > 0 { self.order_for_speculation() } else { Ok(()) }
+                if settings.lookup || settings.draft_bytes > 0 || self.graph.has_mtp() {
+                    self.order_for_speculation()
+                } else {
+                    Ok(())
+                }
             }
             Ahead::Everything => self.order_all(widest(settings.max_batch)),
         }
@@ -32,11 +36,23 @@ impl<B: Backend> Runner<B> {
     }
 
     fn order_for_speculation(&mut self) -> Result<(), Error> {
+        let drafts = draft_targets(&self.backend, &self.graph);
+        drafts.into_iter().try_for_each(|target| self.order_target(target, Urgency::Spare))?;
         self.speculative_classes().try_for_each(|mode| self.order(mode, Urgency::Spare))
     }
 
     pub fn prepare_speculation(&mut self) -> Result<(), Error> {
-        self.speculative_classes().try_for_each(|mode| self.prepare(mode, self.decode_split).map(drop))
+        self.speculative_classes().try_for_each(|mode| self.prepare(mode, self.decode_split).map(drop))?;
+        self.prepare_guesses()
+    }
+
+    fn prepare_guesses(&mut self) -> Result<(), Error> {
+        draft_targets(&self.backend, &self.graph).into_iter().try_for_each(|target| self.prepare_target(target))
+    }
+
+    /// Whether an MTP layer could guess without waiting for a program.
+    pub fn can_guess(&self) -> bool {
+        draft_targets(&self.backend, &self.graph).iter().all(|target| self.programs.contains_key(target))
     }
 
     /// Builds every program for chunks, and for launches of up to `widest` rows.
@@ -48,7 +64,7 @@ impl<B: Backend> Runner<B> {
                 self.prepare(mode, split)?;
             }
         }
-        Ok(())
+        self.prepare_guesses()
     }
 
     /// The most rows, up to `most`, that draft tokens can bring a launch of `rows` to without waiting for a program.
@@ -87,7 +103,10 @@ impl<B: Backend> Runner<B> {
     }
 
     fn order(&mut self, mode: Mode, urgency: Urgency) -> Result<(), Error> {
-        let target = self.likely_target(mode);
+        self.order_target(self.likely_target(mode), urgency)
+    }
+
+    fn order_target(&mut self, target: Target, urgency: Urgency) -> Result<(), Error> {
         if !self.programs.contains_key(&target) && !self.orders.contains(target) && !self.failed.contains(&target) {
             let builder = self.builder_for(target).clone();
             self.orders.place(&builder, target, urgency)?;
@@ -101,7 +120,7 @@ impl<B: Backend> Runner<B> {
         while let Some((target, built)) = self.orders.take_built_decode() {
             // Loading the weights can change how a back end decodes.
             let current = self.backend.target(&self.graph, Mode::Decode { rows: target.rows });
-            if target != (Target { split: target.split, ..current }) {
+            if target != (Target { split: target.split, draft: target.draft, ..current }) {
                 continue;
             }
             if let Err(error) = built.map_err(Error::from).and_then(|built| self.adopt(built)) {
@@ -131,6 +150,10 @@ impl<B: Backend> Runner<B> {
     /// Waits for a program, or builds it, and returns its key.
     pub(super) fn prepare(&mut self, mode: Mode, split: Split) -> Result<Target, Error> {
         let target = Target { split, ..self.backend.target(&self.graph, mode) };
+        self.prepare_target(target).map(|()| target)
+    }
+
+    pub(super) fn prepare_target(&mut self, target: Target) -> Result<(), Error> {
         if !self.programs.contains_key(&target) {
             let built = self.orders.wait_for(target).unwrap_or_else(|| {
                 self.counts.plans_built += 1;
@@ -138,6 +161,6 @@ impl<B: Backend> Runner<B> {
             });
             self.adopt(built?)?;
         }
-        Ok(target)
+        Ok(())
     }
 }

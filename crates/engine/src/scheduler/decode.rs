@@ -1,12 +1,14 @@
 //! One decode launch. Either each sequence has one row, for several steps, or there is one step, in which a
 //! sequence may have several rows: tokens that it replays, or draft tokens that it verifies.
 
+use std::iter::repeat_n;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
 use soliton_graph::{Sampled, TokenId};
-use soliton_plan::{Backend, Launch, Mode, Split, StateId};
+use soliton_plan::{Backend, DecodeRow, Launch, Mode, Split, StateId};
 
+use super::guesses::even_out_guesses;
 use super::{Scheduler, deliver};
 use crate::Error;
 use crate::history::Arithmetic;
@@ -26,12 +28,14 @@ const SERVING_LAUNCH_TIME: Duration = Duration::from_millis(12);
 const MAX_SPARES: usize = 7;
 
 /// One sequence's part in a launch.
-struct Part {
+pub(super) struct Part {
     /// In `running`.
-    index: usize,
+    pub index: usize,
     /// One for each row. Those from `known` on are draft tokens.
-    tokens: Vec<TokenId>,
+    pub tokens: Vec<TokenId>,
     known: usize,
+    /// Whether those only hold places for the MTP layer's guesses.
+    pub awaits_guesses: bool,
     /// The recurrent states of the rows after the first.
     spares: Vec<StateId>,
 }
@@ -76,7 +80,7 @@ impl<B: Backend> Scheduler<B> {
         let part = |&index: &usize| {
             let tokens = self.running[index].known_tokens(1 + room.min(each)).to_vec();
             room -= tokens.len() - 1;
-            Part { index, known: tokens.len(), tokens, spares: Vec::new() }
+            Part { index, known: tokens.len(), tokens, awaits_guesses: false, spares: Vec::new() }
         };
         let mut parts: Vec<_> = indices.iter().map(part).collect();
 
@@ -89,6 +93,7 @@ impl<B: Backend> Scheduler<B> {
             if !is_fixed {
                 let rows = parts.iter().map(|part| part.known).sum();
                 room = self.runner.ready_rows(rows, rows + room) - rows;
+                self.speculator.can_guess = self.runner.can_guess();
             }
             let slots = self.running.iter_mut().enumerate();
             let (wanting, mut wants): (Vec<_>, Vec<_>) =
@@ -96,7 +101,8 @@ impl<B: Backend> Scheduler<B> {
             steps = self.speculator.propose(&mut wants, parts.len(), room, steps);
             for (index, want) in wanting.into_iter().zip(wants) {
                 let at = indices.binary_search(&index).expect("a sequence that wants draft tokens is decoding");
-                parts[at].tokens.extend(want.draft_tokens);
+                parts[at].tokens.extend(want.draft_tokens.into_iter().chain(repeat_n(TokenId(0), want.guesses)));
+                parts[at].awaits_guesses = want.guesses > 0;
             }
         }
         let several = parts.iter().any(|part| part.tokens.len() > 1);
@@ -126,28 +132,19 @@ impl<B: Backend> Scheduler<B> {
     }
 
     fn launch(&mut self, parts: &mut [Part], steps: usize, split: Split) -> Result<(), Error> {
-        let running = &mut self.running;
-        let owned: Vec<_> = parts.iter().map(|p| running[p.index].decode_rows(&p.tokens, &p.spares)).collect();
+        parts.iter().for_each(|part| self.running[part.index].state_reached(None));
+        let guessed = even_out_guesses(parts);
+        let guessing = self.guess_for_grammars(parts)?;
+        let rows_of =
+            |part: &Part| self.running[part.index].decode_rows(&part.tokens, &part.spares, part.awaits_guesses);
+        let owned: Vec<_> = parts.iter().map(rows_of).collect();
         let rows: Vec<_> = owned.iter().flat_map(OwnedRows::borrow).collect();
-        let backups: Vec<_> = parts.iter().filter_map(|part| running[part.index].states.as_ref()?.backup()).collect();
-        parts.iter().for_each(|part| running[part.index].state_reached(None));
-        let mut held = Vec::new();
-        let (seen, elapsed) = self.runner.decode(&Launch { rows: &rows, steps }, split, &backups, &mut |results| {
-            if steps == 1 {
-                held.extend(results);
-                return ControlFlow::Continue(());
-            }
-            let mut wanted = false;
-            for (part, &result) in parts.iter().zip(results) {
-                running[part.index].advance(result, Vec::new());
-                wanted |= running[part.index].reap();
-            }
-            if wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        // After a launch that ended early, the device may have run steps that were not seen.
-        if seen < steps {
-            return Ok(());
-        }
+        let (held, elapsed) = if parts.iter().any(|part| part.awaits_guesses) {
+            self.guess_and_check(parts, &rows)?
+        } else {
+            let Some(ended) = self.run_steps(parts, &rows, steps, split)? else { return Ok(()) };
+            ended
+        };
         let mut first = 0;
         let accepted_before = self.counts.accepted_tokens;
         for (part, owned) in parts.iter_mut().zip(&owned) {
@@ -161,9 +158,37 @@ impl<B: Backend> Scheduler<B> {
             steps,
             draft_tokens: parts.iter().map(|part| part.tokens.len().saturating_sub(part.known)).sum(),
             accepted: (self.counts.accepted_tokens - accepted_before) as usize,
-            elapsed,
+            guessed,
+            elapsed: guessing + elapsed,
         });
         Ok(())
+    }
+
+    /// Returns the results of a lone step, since several are taken as they come, and how long the launch took. After
+    /// one that ended early there is nothing, since the device may have run steps that were not seen.
+    fn run_steps(
+        &mut self,
+        parts: &[Part],
+        rows: &[DecodeRow<'_>],
+        steps: usize,
+        split: Split,
+    ) -> Result<Option<(Vec<Sampled>, Duration)>, Error> {
+        let running = &mut self.running;
+        let backups: Vec<_> = parts.iter().filter_map(|part| running[part.index].states.as_ref()?.backup()).collect();
+        let mut held = Vec::new();
+        let (seen, elapsed) = self.runner.decode(&Launch { rows, steps }, split, &backups, &mut |results| {
+            if steps == 1 {
+                held.extend(results);
+                return ControlFlow::Continue(());
+            }
+            let mut wanted = false;
+            for (part, &result) in parts.iter().zip(results) {
+                running[part.index].advance(result, Vec::new());
+                wanted |= running[part.index].reap();
+            }
+            if wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        Ok((seen == steps).then_some((held, elapsed)))
     }
 
     /// Takes a part's results, from row `first` of the launch, for as long as each row's token is the right one.

@@ -2,6 +2,7 @@
 
 mod admit;
 mod decode;
+mod guesses;
 mod prefill;
 mod swap;
 
@@ -24,7 +25,7 @@ use crate::speculation::Speculator;
 use crate::status::Status;
 use crate::{Error, Fit, Settings, Stats, Trace};
 use prefill::Turn;
-pub(crate) use swap::{Swap, check_embedding};
+pub(crate) use swap::{Swap, check_embedding, with_mtp_of};
 
 pub(crate) struct Scheduler<B: Backend> {
     /// In the order in which they started, and in which they came or gave way.
@@ -53,7 +54,7 @@ impl<B: Backend> Scheduler<B> {
             waiting: VecDeque::new(),
             idle: BTreeMap::new(),
             swaps: VecDeque::new(),
-            speculator: Speculator::new(settings.lookup, runner.graph.vocab()),
+            speculator: Speculator::new(settings.lookup, &runner.graph),
             memory: Memory::new(fit),
             runner,
             fit,
@@ -108,6 +109,7 @@ impl<B: Backend> Scheduler<B> {
             Command::Swap(swap) => self.swaps.push_back(swap),
             Command::Draft(draft) => self.speculator.set_draft(draft, &self.fit),
             Command::FixDraftTokens(count) => self.speculator.fixed = count,
+            Command::FixGuessHead(head) => self.speculator.fixed_head = head,
             Command::InjectLoss => self.runner.lose_device = true,
         }
     }

@@ -1,8 +1,9 @@
 //! Puts other weights under the same programs, once no job is left that began on the old ones.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use soliton_graph::{Graph, Op, Sampling, TensorSource, TokenId};
+use soliton_graph::{Format, Graph, Op, Sampling, SourceError, SourceFile, Tensor, TensorSource, TokenId, WeightSpec};
 use soliton_plan::{Backend, Chunk, Outputs, StateId};
 
 use super::Scheduler;
@@ -19,7 +20,7 @@ pub(crate) struct Swap {
 
 /// The probe meets every weight but the embeddings of the tokens that it leaves out.
 pub(crate) fn check_embedding(graph: &Graph, source: &dyn TensorSource) -> Result<(), Error> {
-    for node in graph.nodes() {
+    for node in graph.model_nodes() {
         let Op::Embedding { table } = node.op else { continue };
         let spec = graph.weight(table);
         let tensor = source.tensor(spec).map_err(|error| Error::Model(error.to_string()))?;
@@ -30,6 +31,41 @@ pub(crate) fn check_embedding(graph: &Graph, source: &dyn TensorSource) -> Resul
         }
     }
     Ok(())
+}
+
+/// Says whether `source` has any MTP layer of `graph`, in the `formats` that its programs are for. If not, the source
+/// that is returned has zeros in its place: a tuned model is exported without one, and must still be served.
+pub(crate) fn with_mtp_of(
+    graph: &Graph,
+    formats: &[Format],
+    source: Arc<dyn TensorSource>,
+) -> (Arc<dyn TensorSource>, bool) {
+    let layer = || graph.mtp_weights().iter().rev().zip(formats.iter().rev().copied());
+    if layer().all(|(spec, format)| source.format(spec).is_ok_and(|own| own == format)) {
+        return (source, true);
+    }
+    (Arc::new(Zeroed { source, formats: layer().map(|(spec, format)| (spec.name.clone(), format)).collect() }), false)
+}
+
+struct Zeroed {
+    source: Arc<dyn TensorSource>,
+    /// Of the slots that are zeros, by name.
+    formats: HashMap<String, Format>,
+}
+
+impl TensorSource for Zeroed {
+    fn format(&self, spec: &WeightSpec) -> Result<Format, SourceError> {
+        self.formats.get(&spec.name).map_or_else(|| self.source.format(spec), |&format| Ok(format))
+    }
+
+    fn tensor(&self, spec: &WeightSpec) -> Result<Tensor, SourceError> {
+        let Some(&format) = self.formats.get(&spec.name) else { return self.source.tensor(spec) };
+        Tensor::from_rows(format, spec.rows, spec.columns, |_, _, _| Ok(()))
+    }
+
+    fn files(&self) -> Vec<Arc<dyn SourceFile>> {
+        self.source.files()
+    }
 }
 
 impl<B: Backend> Scheduler<B> {

@@ -1,4 +1,4 @@
-//! What lookup has gained or lost, which bounds what it may cost when it does not pay. The unit is a plain step.
+//! What lookup and MTP have gained or lost, which bounds what they may cost in vain. The unit is a plain step.
 
 /// The share of each step that may be lost.
 const ALLOWANCE: f64 = 0.0125;

@@ -70,6 +70,12 @@ impl Costs {
         }
     }
 
+    /// Takes a share off what rows are thought to cost.
+    pub fn discount(&mut self, share: f64) {
+        self.widening *= 1.0 - share;
+        self.row *= 1.0 - share;
+    }
+
     pub fn note_draft(&mut self, sequences: usize, tokens: usize, time: Duration) {
         if let Some(plain) = self.plain[sequences] {
             self.draft += WEIGHT * ((time.as_secs_f64() / tokens as f64 / plain).min(2.0) - self.draft);
@@ -79,13 +85,18 @@ impl Costs {
     /// How many draft tokens for one of `sequences` give the most tokens a second. `odds` has the chance that each is
     /// right if those before it are.
     pub fn depth(&self, sequences: usize, odds: impl Iterator<Item = f64>) -> usize {
+        self.depth_for(sequences, 1, odds)
+    }
+
+    /// The same for each of `drafting` sequences.
+    pub fn depth_for(&self, sequences: usize, drafting: usize, odds: impl Iterator<Item = f64>) -> usize {
         let (widening, row) = self.shares();
-        let each = row + self.draft;
+        let each = row * drafting as f64 + self.draft;
         let (mut tokens, mut chance) = (sequences as f64, 1.0);
         let mut best = (tokens + MARGIN, 0);
         for (count, odds) in (1..).zip(odds) {
             chance *= odds;
-            tokens += chance;
+            tokens += chance * drafting as f64;
             let rate = tokens / (1.0 + widening + each * count as f64);
             if rate > best.0 {
                 best = (rate, count);

@@ -4,20 +4,23 @@
 mod balance;
 mod costs;
 mod lookup;
+mod mtp;
 
 use std::time::{Duration, Instant};
 
-use soliton_graph::TokenId;
+use soliton_graph::{Graph, TokenId};
 
 use crate::job::Reply;
 use crate::{Engine, Error, Fit, Sequence, Stats};
 use balance::Balance;
 use costs::Costs;
+pub(crate) use mtp::RESERVED_STATES;
+pub use mtp::{GuessHead, MAX_GUESSERS};
 
 /// For one sequence in one step.
 pub(crate) const MAX_DRAFT_TOKENS: usize = 15;
 
-/// The chance of a draft token before any has been seen: the draft's, and then lookup's by the length of its match.
+/// The chance of a draft token before any has been seen: a draft model's or an MTP layer's, and then lookup's by the length of its match.
 const FIRST_ODDS: [f64; 10] = [0.7, 0.0, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9];
 
 /// The weight of one draft token in its odds.
@@ -46,6 +49,8 @@ pub(crate) struct Launched {
     pub steps: usize,
     pub draft_tokens: usize,
     pub accepted: usize,
+    /// Whether an MTP layer made any of them, in that time.
+    pub guessed: bool,
     pub elapsed: Duration,
 }
 
@@ -55,6 +60,8 @@ pub(crate) struct Want<'a> {
     pub reply: &'a mut Reply,
     pub most: usize,
     pub draft_tokens: Vec<TokenId>,
+    /// How many the MTP layer is to make in their place.
+    pub guesses: usize,
 }
 
 /// How speculation has gone for one reply.
@@ -76,6 +83,11 @@ fn odds_index(matched: Option<usize>, index: usize) -> usize {
 impl Record {
     pub fn new(prompt: usize) -> Self {
         Self { odds: FIRST_ODDS, pending: Default::default(), last_right: prompt, rest: FIRST_REST, draft: None }
+    }
+
+    /// Takes an MTP layer's guesses, and the position of the first.
+    pub fn note_guesses(&mut self, guesses: &[TokenId], position: usize) {
+        self.pending = (guesses.to_vec(), position, None);
     }
 
     fn review(&mut self, tokens: &[TokenId]) {
@@ -100,14 +112,30 @@ pub(crate) struct Speculator {
     draft: Option<Engine>,
     /// See [`Engine::fix_draft_tokens`].
     pub fixed: Option<usize>,
+    /// See [`Engine::fix_guess_head`].
+    pub fixed_head: Option<GuessHead>,
+    /// Whether the programs of any MTP layer are ready.
+    pub can_guess: bool,
     costs: Costs,
+    /// Those of rounds of guesses, if there is an MTP layer.
+    guess_costs: Option<Costs>,
     balance: Balance,
     vocab: usize,
 }
 
 impl Speculator {
-    pub fn new(lookup: bool, vocab: usize) -> Self {
-        Self { lookup, draft: None, fixed: None, costs: Costs::new(), balance: Balance::new(), vocab }
+    pub fn new(lookup: bool, graph: &Graph) -> Self {
+        Self {
+            lookup,
+            draft: None,
+            fixed: None,
+            fixed_head: None,
+            can_guess: false,
+            costs: Costs::new(),
+            guess_costs: graph.has_mtp().then(Costs::new),
+            balance: Balance::new(),
+            vocab: graph.vocab(),
+        }
     }
 
     pub fn set_draft(&mut self, draft: Engine, main: &Fit) {
@@ -117,7 +145,7 @@ impl Speculator {
     }
 
     pub fn is_on(&self) -> bool {
-        self.lookup || self.draft.is_some() || self.fixed.is_some()
+        self.lookup || self.draft.is_some() || self.guess_costs.is_some() || self.fixed.is_some()
     }
 
     pub fn with_drafts_work(&self, mut stats: Stats) -> Stats {
@@ -129,13 +157,17 @@ impl Speculator {
         stats
     }
 
-    pub fn note_launch(&mut self, &Launched { sequences, rows, steps, draft_tokens, accepted, elapsed }: &Launched) {
+    pub fn note_launch(&mut self, launched: &Launched) {
+        let &Launched { sequences, rows, steps, draft_tokens, accepted, guessed, elapsed } = launched;
         self.balance.note_steps(steps);
         if let Some(plain) = self.costs.plain(sequences).filter(|_| draft_tokens > 0) {
             let added = (elapsed.div_duration_f64(plain) - 1.0).max(0.0);
             self.balance.add(accepted as f64 / sequences as f64 - added);
         }
-        self.costs.note_step(sequences, rows, elapsed / steps as u32);
+        let guess_costs = self.guess_costs.as_mut().filter(|_| guessed || rows == sequences);
+        for costs in guess_costs.into_iter().chain((!guessed).then_some(&mut self.costs)) {
+            costs.note_step(sequences, rows, elapsed / steps as u32);
+        }
     }
 
     /// Makes up to `room` draft tokens in all, for a launch of `sequences` that would have `steps` steps. Returns how
@@ -151,7 +183,8 @@ impl Speculator {
         if room == 0 || wants.is_empty() {
             return steps;
         }
-        let Some(plain) = self.costs.plain(sequences).filter(|_| !self.costs.needs_plain_step()) else { return 1 };
+        let is_stale = self.guess_costs.iter().chain([&self.costs]).any(Costs::needs_plain_step);
+        let Some(plain) = self.costs.plain(sequences).filter(|_| !is_stale) else { return 1 };
         // Launches are short just after a right draft token, since another is likely soon.
         let quiet = wants.iter().map(|want| want.tokens.len() - want.reply.record.last_right).min().unwrap_or(0);
         let short = steps.min(1 + quiet / 4).min(LAUNCH_TIME.div_duration_f64(plain) as usize).max(1);
@@ -160,7 +193,7 @@ impl Speculator {
             return short;
         }
 
-        // Lookup is on by default, so all that it costs is counted.
+        // Lookup and MTP are on by default, so all that they cost is counted.
         if self.costs.depth(sequences, std::iter::repeat_n(1.0, room.min(most))) == 0 {
             return steps;
         }
@@ -170,7 +203,7 @@ impl Speculator {
             owed.clamp(1, steps)
         } else {
             self.draft(wants, sequences, room.min(self.costs.rows_within(self.balance.stake())));
-            if wants.iter().all(|want| want.draft_tokens.is_empty()) { short } else { 1 }
+            if wants.iter().all(|want| want.draft_tokens.len() + want.guesses == 0) { short } else { 1 }
         };
         let shortening = gap * (1.0 - chosen as f64 / steps as f64);
         self.balance.add(-shortening - start.elapsed().div_duration_f64(plain));
@@ -184,18 +217,36 @@ impl Speculator {
                 (self.draft, self.costs.draft) = (None, 0.0);
             }
         } else {
+            let guesses = self.guess_depth(wants, sequences, room);
             for want in wants.iter_mut() {
                 want.most = want.most.min(room);
-                self.look_up(want, sequences);
-                room -= want.draft_tokens.len();
+                if guesses == 0 || self.fixed.is_none() {
+                    self.look_up(want, sequences, guesses > 0);
+                }
+                if want.draft_tokens.is_empty() {
+                    want.guesses = guesses.min(want.most);
+                }
+                room -= want.draft_tokens.len() + want.guesses;
             }
         }
         wants.iter_mut().for_each(|want| want.reply.guide_draft_tokens(&mut want.draft_tokens, self.vocab));
     }
 
-    fn look_up(&self, want: &mut Want<'_>, sequences: usize) {
-        let Want { tokens, reply, most, draft_tokens } = want;
-        if let Some((matched, found)) = self.lookup.then(|| lookup::continuation(tokens, *most)).flatten() {
+    fn guess_depth(&mut self, wants: &mut [Want<'_>], sequences: usize, room: usize) -> usize {
+        match self.guess_costs.as_mut().filter(|_| sequences <= MAX_GUESSERS) {
+            Some(_) if self.fixed.is_some() => self.fixed.unwrap_or(0),
+            Some(costs) if self.can_guess => mtp::depth(costs, wants, sequences, room),
+            _ => 0,
+        }
+    }
+
+    /// Where there would be `guesses`, a match must be likelier than they are.
+    fn look_up(&self, want: &mut Want<'_>, sequences: usize, guesses: bool) {
+        let Want { tokens, reply, most, draft_tokens, .. } = want;
+        let odds = &reply.record.odds;
+        let is_better = |&(matched, _): &(usize, _)| !guesses || odds[odds_index(Some(matched), 0)] > odds[0];
+        let found = self.lookup.then(|| lookup::continuation(tokens, *most)).flatten();
+        if let Some((matched, found)) = found.filter(is_better) {
             let depth = || self.costs.depth(sequences, reply.record.odds(Some(matched), *most));
             draft_tokens.extend(&found[..self.fixed.map_or_else(depth, |_| *most)]);
             reply.record.pending = (found, tokens.len(), Some(matched));

@@ -22,6 +22,7 @@ macro_rules! on_each_device {
 mod batching;
 mod fairness;
 mod memory;
+mod mtp;
 mod prefixes;
 mod processors;
 mod quirky;
@@ -140,7 +141,8 @@ impl<B: Backend> Setup<B> {
         let roomy = backend.runtime().later + backend.free_memory().unwrap() / 2;
         let Fit { footprint, pages, states, context, chunk, .. } =
             *self.start(Settings { memory_cap: Some(roomy), ..settings }).fit();
-        let own = if states == 0 { 0 } else { 5 + u64::from(self.split.helper.is_some()) };
+        let for_guesses = if self.shape.mtp.is_some() { 3 } else { 0 };
+        let own = if states == 0 { 0 } else { 5 + u64::from(self.split.helper.is_some()) + for_guesses };
         let pools = pages as u64 * footprint.page + (states as u64 - own) * footprint.state;
         Settings {
             memory_cap: Some(roomy - pools + footprint.cache_bytes(context, chunk) + spare * footprint.page),

@@ -12,7 +12,7 @@ use crate::*;
 on_each_device!(lookup_changes_no_bit, a_draft_changes_no_bit, draft_tokens_under_a_guide_change_no_bit);
 
 /// A bias towards three tokens makes a reply that often repeats itself, and often does not.
-fn job(seed: u64) -> Job {
+pub fn job(seed: u64) -> Job {
     let request = Request { bias: (1..4).map(|token| (TokenId(token), 9.0)).collect(), ..request(seed, 70) };
     let request = match seed % 4 {
         0 => Request { sampling: Sampling::GREEDY, ..request },
@@ -24,7 +24,7 @@ fn job(seed: u64) -> Job {
 }
 
 /// A reply that is rewound and continued shows whether a wrong draft token is left in the cache or the state.
-fn converse(engine: &Engine) -> Vec<Vec<Generated>> {
+pub fn converse(engine: &Engine) -> Vec<Vec<Generated>> {
     let mut sequence = holding(engine, &job(1).0);
     let first = generate(&mut sequence, job(1).1);
     sequence.replace_from(sequence.tokens().len() - 3, &prompt(9, 5)).unwrap();
@@ -41,7 +41,7 @@ fn drafted<B: Backend>(setup: &Setup<B>, shape: &Shape, source: &dyn TensorSourc
 }
 
 /// With as many draft tokens as seem to pay, and then with a fixed number, so that no timing decides what is tested.
-fn assert_speculation_changes_no_bit(engine: &Engine, expected: &[Vec<Generated>]) {
+pub fn assert_speculation_changes_no_bit(engine: &Engine, expected: &[Vec<Generated>]) {
     assert_eq!(converse(engine), expected);
     engine.fix_draft_tokens(Some(4));
     assert_eq!(converse(engine), expected);
@@ -83,12 +83,13 @@ impl Guide for Wheel {
     }
 }
 
+pub fn guided(seed: u64) -> Job {
+    let (prompt, request) = job(seed);
+    let guide = Box::new(Wheel { tokens: Vec::new(), is_fork: false });
+    (prompt, Request { guide: Some(guide), sampling: Sampling { top_k: 2, ..request.sampling }, ..request })
+}
+
 fn draft_tokens_under_a_guide_change_no_bit<B: Backend>(backend: fn() -> B) {
-    let guided = |seed| {
-        let (prompt, request) = job(seed);
-        let guide = Box::new(Wheel { tokens: Vec::new(), is_fork: false });
-        (prompt, Request { guide: Some(guide), sampling: Sampling { top_k: 2, ..request.sampling }, ..request })
-    };
     for shape in [Shape::small(), Shape::hybrid()] {
         let setup = Setup::new(backend, shape);
         let engine = setup.start(Settings { lookup: true, ..SETTINGS });

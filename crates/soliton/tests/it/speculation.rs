@@ -2,7 +2,11 @@
 
 use crate::*;
 
-on_each_device!(speculation_changes_no_token_and_no_logprob, bench_times_a_verifying_step_and_caches_no_prompt);
+on_each_device!(
+    speculation_changes_no_token_and_no_logprob,
+    bench_times_a_verifying_step_and_caches_no_prompt,
+    an_mtp_layer_has_as_many_guesses_accepted_as_pytorchs
+);
 
 fn speculation_changes_no_token_and_no_logprob(device: &str) {
     let greedy = "--temperature 0";
@@ -30,6 +34,40 @@ fn bench_times_a_verifying_step_and_caches_no_prompt(device: &str) {
     // In each of two runs, each of two sequences has 6 steps with 3 draft tokens, and then steps with 2, 1 and 0.
     assert_eq!(report["stats"]["guessed_tokens"], 2 * 2 * (6 * 3 + 3));
     assert_eq!(report["stats"]["cached_tokens"], 0);
+}
+
+fn an_mtp_layer_has_as_many_guesses_accepted_as_pytorchs(device: &str) {
+    for (model, name) in [("dense", "dense"), ("moe.gguf", "moe")] {
+        let expected = read_json(&fixture(&format!("../mtp/{name}/expected.json")));
+        let run = |flags: &str| {
+            let flags = format!("run --device {device} --raw --temperature 0 --max-tokens 60 --speculate {flags}");
+            json(on(fixture(&format!("../mtp/{model}")), &flags).arg(expected["prompt"].as_str().unwrap()))
+        };
+        let [plain, guessed] = ["none", "mtp --draft-tokens 3"].map(run);
+        assert_eq!((&guessed["tokens"], &guessed["logprobs"]), (&plain["tokens"], &plain["logprobs"]));
+        // A GPU's rounding may turn a near tie, and with it the rest of the reply.
+        if device == "cpu" {
+            assert_eq!(plain["tokens"], expected["tokens"]);
+            for count in ["guessed_tokens", "accepted_tokens"] {
+                assert_eq!(guessed["stats"][count], expected[count], "{model}");
+            }
+        }
+        assert!(guessed["stats"]["accepted_tokens"].as_u64() > Some(20));
+    }
+}
+
+#[test]
+fn bench_times_a_round_of_guesses_and_only_those_who_speculate_load_the_layer() {
+    let bench = |flags: &str| {
+        let flags = format!("bench --device cpu --quant q8_0 --prompt 9 --new 6 --runs 1 {flags}");
+        json(&mut on(fixture("../mtp/moe"), &flags))
+    };
+    let [plain, round] = ["", "--speculate mtp --verify 4"].map(bench);
+    assert!(round["verify_ms"].as_f64() > Some(0.0) && round["verify_whole_head_ms"].as_f64() > Some(0.0));
+    assert!(round["memory"]["weights"].as_u64() > plain["memory"]["weights"].as_u64());
+    let builder = Model::builder(fixture("qwen3")).device(soliton::Device::Cpu);
+    let error = builder.speculate(soliton::Speculation::Mtp).load().unwrap_err();
+    assert!(error.to_string().ends_with("has no MTP layer; use --speculate auto"), "{error}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use soliton::Speculation;
 use soliton::internal::{self, AnyBackend};
-use soliton_engine::{Ahead, Engine, Request, Trace};
+use soliton_engine::{Ahead, Engine, GuessHead, MAX_GUESSERS, Request, Trace};
 use soliton_graph::{Penalties, Sampling, TokenId, random};
 use soliton_plan::{Backend, MAX_DECODE_ROWS};
 
@@ -25,8 +25,9 @@ pub struct Args {
     /// Sequences decoded together
     #[arg(long, value_name = "N", default_value = "1", value_parser = flags::batch)]
     batch: usize,
-    /// Also time a step that verifies draft tokens, with this many rows for each sequence
-    #[arg(long, value_name = "ROWS", value_parser = flags::batch, conflicts_with_all = ["speculate", "draft"])]
+    /// Also time a step that verifies draft tokens, with this many rows for each sequence; with --speculate mtp, a round
+    /// that also guesses them
+    #[arg(long, value_name = "ROWS", value_parser = flags::batch, conflicts_with = "draft")]
     verify: Option<usize>,
     /// How a GPU launches decode
     #[arg(long, value_enum, default_value = "megakernel", conflicts_with_all = ["dispatch", "speculate", "draft"])]
@@ -64,6 +65,15 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         "--batch and --verify make {} rows, and a step has at most {MAX_DECODE_ROWS}; lower one of them",
         batch * (1 + draft_tokens)
     );
+    let guesses = args.verify.is_some() && args.model.speculate == Some(Speculation::Mtp);
+    ensure!(
+        args.verify.is_none() || guesses || args.model.speculate.is_none(),
+        "--verify times arbitrary draft tokens, or an MTP layer's; leave out --speculate, or give it mtp"
+    );
+    ensure!(
+        !guesses || batch <= MAX_GUESSERS,
+        "an MTP layer guesses for at most {MAX_GUESSERS} sequences; lower --batch"
+    );
     // Prefill picks one token, and each step another.
     let tokens = prompt + 1 + new + draft_tokens;
     let context = args.model.context.unwrap_or(tokens);
@@ -96,8 +106,12 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     let runs = timed_runs(0)?;
     let experts_read = engine.stats()?.counters.experts_read - experts_before;
     let experts_per_step = experts_read / ((runs.len() + 1) * new) as u64;
-    let verifying = args.verify.map(|_| timed_runs(draft_tokens)).transpose()?;
-    let verify_ms = verifying.map(|runs| 1e3 * median(runs.iter().map(|times| times.step)));
+    let verifying_ms = |head| {
+        engine.fix_guess_head(Some(head));
+        timed_runs(draft_tokens).map(|runs| 1e3 * median(runs.iter().map(|times| times.step)))
+    };
+    let whole_head_ms = guesses.then(|| verifying_ms(GuessHead::Whole)).transpose()?;
+    let verify_ms = args.verify.map(|_| verifying_ms(GuessHead::Short)).transpose()?;
     let stats = engine.stats()?;
     // Read before tracing and the bandwidth probe, which allocate for themselves.
     let (name, used) = match gpu_free {
@@ -121,6 +135,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
             "decode_ms": decode_ms,
             "decode_tok_s": decode_tok_s,
             "verify_ms": verify_ms,
+            "verify_whole_head_ms": whole_head_ms,
             "bytes_per_step": bytes_per_step,
             "experts_per_step": experts_per_step,
             "floor_ms": floor_ms,
@@ -138,9 +153,19 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
             "stats": output::stats(&engine, internal::stats(stats)),
         }));
     }
-    let verify = args.verify.zip(verify_ms).map_or_else(String::new, |(rows, ms)| {
-        format!("verify   {ms:.3} ms a step of {rows} rows a sequence, {:.2} times a plain one\n", ms / decode_ms)
-    });
+    let verify = match (verify_ms, whole_head_ms) {
+        (Some(ms), Some(whole)) => format!(
+            "verify   {ms:.3} ms a round of {draft_tokens} MTP guesses and their check, {:.2} times a plain step; \
+             {:.2} with the whole head\n",
+            ms / decode_ms,
+            whole / decode_ms
+        ),
+        (Some(ms), None) => {
+            let rows = 1 + draft_tokens;
+            format!("verify   {ms:.3} ms a step of {rows} rows a sequence, {:.2} times a plain one\n", ms / decode_ms)
+        }
+        (None, _) => String::new(),
+    };
     output::line(format_args!(
         "{}{} on {}: prompt {prompt}, new {new}, batch {batch}, median of {}\n\
          prefill  {prefill_tok_s:.0} tokens/s\n\
@@ -163,9 +188,10 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
 }
 
 /// Prefills fresh sequences, then decodes them together, timed from the caller's side of the stream. Each step
-/// verifies `draft tokens` arbitrary tokens for each sequence.
+/// verifies `draft_tokens` for each sequence.
 fn time(engine: &Engine, args: &Args, pattern: &Request, steps: usize, draft_tokens: usize) -> Result<Times> {
-    engine.fix_draft_tokens((draft_tokens > 0).then_some(draft_tokens));
+    engine.fix_draft_tokens(args.verify.map(|_| draft_tokens));
+    let launches_before = engine.stats()?.decode_launches;
     let mut sequences: Vec<_> = (0..args.batch).map(|_| engine.sequence()).collect();
     for (row, sequence) in (0..).zip(&mut sequences) {
         let token = |position| TokenId((random::hash(row, position) % engine.vocab() as u64) as u32);
@@ -186,8 +212,12 @@ fn time(engine: &Engine, args: &Args, pattern: &Request, steps: usize, draft_tok
     let prefill = start.elapsed().as_secs_f64();
     // The last row's tokens arrive last, and the others' wait in their streams until the clock has stopped.
     streams.last_mut().into_iter().flatten().take(steps).try_for_each(|token| token.map(drop))?;
-    let step = (start.elapsed().as_secs_f64() - prefill) / steps as f64;
+    let mut step = (start.elapsed().as_secs_f64() - prefill) / steps as f64;
     streams.into_iter().flatten().try_for_each(|token| token.map(drop))?;
+    if draft_tokens > 0 {
+        // Each launch is one step, and gives a token more for each draft token that is right.
+        step *= (steps + draft_tokens) as f64 / (engine.stats()?.decode_launches - launches_before) as f64;
+    }
     Ok(Times { prefill, step })
 }
 

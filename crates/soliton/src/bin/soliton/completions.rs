@@ -20,7 +20,7 @@ const VALUES: [(&str, &[&str]); 5] = [
     ("helper", &["auto", "cpu", "none"]),
     ("kv_cache", &["bf16", "q8"]),
     ("quant", &["q8_0", "q4_0", "q4_k_m"]),
-    ("speculate", &["auto", "none", "lookup"]),
+    ("speculate", &["auto", "none", "lookup", "mtp"]),
 ];
 
 fn offer_values(flag: Arg) -> Arg {

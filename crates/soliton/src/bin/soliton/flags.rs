@@ -70,7 +70,7 @@ pub struct ModelFlags {
     /// The most memory for prompts that may come again; 0B is off [default: all on a GPU, a context on the CPU]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Model")]
     prefix_cache: Option<u64>,
-    /// How to draft tokens: auto, none, or lookup from earlier ones; changes no result [default: auto; none in bench]
+    /// How to draft tokens: auto, none, lookup or mtp; changes no result [default: auto; none in bench]
     #[arg(long, value_name = "HOW", help_heading = "Model")]
     pub speculate: Option<Speculation>,
     /// A smaller model with the same tokenizer, to draft tokens; changes no result

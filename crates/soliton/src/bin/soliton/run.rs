@@ -35,6 +35,9 @@ pub struct Args {
     /// Go on past the model's end tokens
     #[arg(long, help_heading = "Reply")]
     ignore_eos: bool,
+    /// Verify this many draft tokens in every step, whether or not they pay, to measure them
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=15), help_heading = "Model")]
+    draft_tokens: Option<u8>,
     #[command(flatten)]
     sampling: SamplingFlags,
 }
@@ -52,7 +55,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     let opening = with(Chat::new(), args.system.as_ref(), Chat::system);
     let opening = with(opening, args.model.think.map(|think| think == Switch::On), Chat::thinking);
 
-    let model = args.model.builder().load()?;
+    let model = internal::with_draft_tokens(args.model.builder(), args.draft_tokens.map(usize::from)).load()?;
     trace::record(internal::engine(&model), args.model.trace.as_deref(), || match prompt {
         Some(prompt) => once(&model, &prompt, (!args.raw).then_some(opening), &options, json),
         None => chat::main(&model, &opening, &options),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use soliton::internal;
+use soliton::{Speculation, internal};
 use soliton_engine::Ahead;
 
 use crate::flags::ModelFlags;
@@ -23,7 +23,7 @@ pub struct Args {
 pub fn main(args: &Args, json: bool) -> Result<()> {
     let text = input::read_text(&args.file)?;
     ensure!(!text.is_empty(), "{} is empty, so there is nothing to score", args.file.display());
-    let model = internal::building_ahead(args.model.builder(), Ahead::Nothing).load()?;
+    let model = internal::building_ahead(args.model.builder().speculate(Speculation::None), Ahead::Nothing).load()?;
     let tokens = model.encode(&text)?;
     drop(text);
     ensure!(tokens.len() > 1, "{} has too few tokens to score; it takes at least 2", args.file.display());

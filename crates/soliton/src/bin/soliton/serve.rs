@@ -123,7 +123,7 @@ impl Resume {
         match first {
             Ok(mut first) => {
                 first.add_end_tokens(&latest.end_tokens);
-                first.weights = latest.weights;
+                (first.graph, first.weights) = (latest.graph, latest.weights);
                 Ok(first)
             }
             Err(error) => {

@@ -76,7 +76,11 @@ fn open_model(args: &Args) -> Result<Checkpoint> {
     let open = |model, template| {
         let mut bar = DownloadBar::default();
         let builder = Model::builder(model).on_progress(move |progress| bar.show(progress));
-        internal::open_checkpoint(&mut with(builder, template, ModelBuilder::chat_template_file))
+        internal::open_checkpoint(&mut with(
+            builder.speculate(soliton::Speculation::None),
+            template,
+            ModelBuilder::chat_template_file,
+        ))
     };
     let template = args.chat_template.as_ref();
     let mut model = open(&args.model, template.filter(|_| args.tokenizer.is_none()))?;
