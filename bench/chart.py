@@ -1,4 +1,4 @@
-"""Draws the README's chart, decode at batch 1, from what bench/records.py wrote.
+"""Draws the README's chart, a whole turn and decode at batch 1, from what bench/records.py wrote.
 
 python bench/chart.py records/records.json docs/decode.svg
 """
@@ -10,7 +10,12 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-WIDTH, LEFT, LONGEST, BAR, PITCH, GAP = 720, 280, 380, 13, 18, 12
+WIDTH, LEFT, LONGEST, BAR, PITCH, GAP = 760, 320, 380, 13, 18, 12
+
+# The lengths of a prompt and of its reply, with the metric that has the prompt's time.
+TURNS = [(32, 200, "after_32_ms"), (2048, 200, "longest_tok_s")]
+
+Json = dict[str, Any]
 
 # The page's theme need not be the system's, so these colours read on both white and black.
 STYLE = """text { font: 13px system-ui, sans-serif; fill: #747d88 }
@@ -18,11 +23,12 @@ STYLE = """text { font: 13px system-ui, sans-serif; fill: #747d88 }
 .bold { font-weight: 600 }
 rect { fill: #8b949e }
 rect.apart { fill-opacity: .25; stroke: #8b949e }
+rect.prompt { fill: #e08a1e }
 rect.ours, text.ours { fill: #2f7de1; font-weight: 600 }"""
 
 
-def bars(record: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
-    """Each bar's name, class and milliseconds."""
+def bars(record: Json) -> Iterator[tuple[str, str, float]]:
+    """Each bar's name, class and figure."""
     yield "Soliton", "ours", record["soliton"]
     if record.get("torch"):
         yield "PyTorch, compiled", "peer", record["torch"]
@@ -34,34 +40,81 @@ def text(x: float, y: float, kind: str, words: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" class="{kind}">{escape(words)}</text>'
 
 
-def draw(records: list[dict[str, Any]]) -> str:
-    device = records[0]["output"]["stats"]["device"].partition("(")[2].rstrip(")")
-    title = f"Decode at batch 1 on one {device or 'device'}, tokens/s"
-    parts, y = [text(0, 16, "bold", title)], 32
+class Drawing:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self.y = 0
+
+    def line(self, kind: str, words: str) -> None:
+        self.parts.append(text(0, self.y + 14, kind, words))
+        self.y += PITCH
+
+    def bar(self, name: str, kind: str, pieces: list[tuple[str, float]], figure: str) -> None:
+        """Each piece has a class, and a share of the longest bar."""
+        self.parts.append(text(LEFT - 8, self.y + 11, f"name {kind}", name))
+        x = float(LEFT)
+        for piece, share in pieces:
+            size = f'width="{LONGEST * share:.1f}" height="{BAR}"'
+            self.parts.append(f'<rect x="{x:.1f}" y="{self.y}" {size} rx="2" class="{piece}"/>')
+            x += LONGEST * share
+        self.parts.append(text(x + 6, self.y + 11, kind, figure))
+        self.y += PITCH
+
+    def svg(self, title: str) -> str:
+        size = f'width="{WIDTH}" height="{self.y + 4}" viewBox="0 0 {WIDTH} {self.y + 4}"'
+        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img"><title>{escape(title)}</title>'
+        return "\n".join([head, f"<style>{STYLE}</style>", *self.parts, "</svg>\n"])
+
+
+def draw_turns(drawing: Drawing, model: str, records: dict[str, Json]) -> None:
+    """`records` are one model's, by metric. A turn is the sum of its two measured parts."""
+    drawing.line("bold", f"A whole turn of {model}, seconds: the prompt in orange, and then the reply")
+    drawing.y += GAP
+    steps = {name: ms for name, _, ms in bars(records["decode_ms"])}
+    for prompt, reply, metric in TURNS:
+        group = []
+        for name, kind, figure in bars(records[metric]):
+            reading = figure / 1e3 if metric.endswith("_ms") else prompt / figure
+            # Prefill picks the first token.
+            group.append((reading + (reply - 1) * steps[name] / 1e3, reading, name, kind))
+        drawing.parts.append(text(0, drawing.y + 11, "bold", f"{prompt:,} tokens in, {reply} out"))
+        longest = max(group)[0]
+        for whole, reading, name, kind in sorted(group):
+            pieces = [("prompt", reading / longest), (kind, (whole - reading) / longest)]
+            drawing.bar(name, kind, pieces, f"{whole:.2f}")
+        drawing.y += GAP
+
+
+def draw_decode(drawing: Drawing, records: list[Json]) -> None:
+    drawing.line("bold", "Decode at batch 1, tokens/s")
+    drawing.y += GAP
     for record in records:
         group = sorted(bars(record), key=lambda bar: bar[2])
-        parts.append(text(0, y + 11, "bold", record["label"]))
+        drawing.parts.append(text(0, drawing.y + 11, "bold", record["label"]))
         for name, kind, ms in group:
-            length = LONGEST * group[0][2] / ms
-            parts.append(text(LEFT - 8, y + 11, f"name {kind}", name))
-            parts.append(f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="{BAR}" rx="2" class="{kind}"/>')
-            parts.append(text(LEFT + length + 6, y + 11, kind, f"{1000 / ms:,.0f}"))
-            y += PITCH
-        y += GAP
-    parts.append(text(0, y + 8, "", "Random weights and a prompt of 512 tokens. Each model has its own scale."))
-    notes = "* Published by its authors, at another context length. \N{DAGGER} Measured by us in another run."
-    parts.append(text(0, y + 26, "", notes))
-    size = f'width="{WIDTH}" height="{y + 34}" viewBox="0 0 {WIDTH} {y + 34}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img"><title>{escape(title)}</title>'
-    return "\n".join([head, f"<style>{STYLE}</style>", *parts, "</svg>\n"])
+            drawing.bar(name, kind, [(kind, group[0][2] / ms)], f"{1000 / ms:,.0f}")
+        drawing.y += GAP
 
 
 def main(source: str, target: str) -> None:
-    rows = json.loads(Path(source).read_text())["rows"]
-    records = [row for row in rows if row["section"] == "decode" and row["soliton"] and len(list(bars(row))) > 1]
-    if not records:
-        sys.exit(f"{source} has no decode row with a peer; run bench/records.py with --sections decode")
-    Path(target).write_text(draw(records), encoding="utf-8")
+    rows = [row for row in json.loads(Path(source).read_text())["rows"] if row["soliton"] and len(list(bars(row))) > 1]
+    decode = [row for row in rows if row["section"] == "decode"]
+    models: dict[str, dict[str, Json]] = {}
+    for row in rows:
+        if row["section"] == "turn":
+            models.setdefault(row["label"].partition(",")[0], {})[row["metric"]] = row
+    wanted = {"decode_ms", *(metric for _, _, metric in TURNS)}
+    turns = {model: records for model, records in models.items() if wanted <= set(records)}
+    if not decode or not turns:
+        sys.exit(f"{source} lacks a turn or a decode row with a peer; run bench/records.py with --sections turn decode")
+    drawing = Drawing()
+    for model, records in turns.items():
+        draw_turns(drawing, model, records)
+    draw_decode(drawing, decode)
+    device = decode[0]["output"]["stats"]["device"].partition("(")[2].rstrip(")") or "device"
+    drawing.line("", f"One {device}, with random weights. Decode follows 512 tokens. Each group has its own scale.")
+    drawing.line("", "* Published by its authors, at another context length. \N{DAGGER} Measured by us in another run.")
+    Path(target).write_text(drawing.svg(f"A whole turn, and decode, on one {device}"), encoding="utf-8")
 
 
 if __name__ == "__main__":

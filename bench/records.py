@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ SHAPES = {
     "Qwen3-8B": "qwen3-8b",
     "Qwen3.5-0.8B": "qwen3.5-0.8b",
     "Qwen3.5-9B": "qwen3.5-9b",
+    "Qwen3.5-27B": "qwen3.5-27b",
+    "SmolLM2-135M": "smollm2-135m",
     "Gemma 4 31B": "gemma-4-31b",
     "Qwen3-30B-A3B": "qwen3-30b-a3b",
     "Qwen3.5-35B-A3B": "qwen3.5-35b-a3b",
@@ -41,6 +44,8 @@ SHAPES = {
     "Stories110M": "stories110m",
 }
 
+ZOO = {"megakernel-zoo": 5.13, "megakernel-zoo, 12 bits": 3.83}
+
 Json = dict[str, Any]
 
 
@@ -48,12 +53,14 @@ Json = dict[str, Any]
 class Section:
     title: str
     # The field of Soliton's JSON that the table shows. A field in `_ms` is better lower, and the others higher.
+    # If there is none, each row names its own.
     metric: str
     # The heading of the plain decode that each row is held against, if there is one.
     plain: str = ""
 
 
 SECTIONS = {
+    "turn": Section("A turn", ""),
     "decode": Section("Decode at batch 1, ms a step", "decode_ms"),
     "portable": Section("The sm_80 path, ms a step", "decode_ms", "Native"),
     "batch": Section("Batches, ms a step", "decode_ms"),
@@ -78,13 +85,68 @@ class Row:
     # Figures that this script does not measure, by whose they are.
     published: dict[str, float] = field(default_factory=dict)
     earlier: dict[str, float] = field(default_factory=dict)
+    metric: str = ""
+    script: str = ""  # a job of turn.py, on a checkpoint, in place of `soliton bench`
 
     @property
     def label(self) -> str:
         return f"{self.model} {self.detail}"
 
 
+def turn_rows() -> Iterator[Row]:
+    """Rows with the same flags share one run."""
+
+    def row(model: str, detail: str, metric: str, flags: str, llama_cpp: float | None = None) -> Row:
+        return Row("turn", model, detail, flags, earlier={"llama.cpp": llama_cpp} if llama_cpp else {}, metric=metric)
+
+    def scripted(model: str, detail: str, metric: str, script: str) -> Row:
+        return Row("turn", model, detail, metric=metric, script=script)
+
+    first, fall = "first token after 32, ms", "the most that a longer prompt is quicker, %"
+    large, q4_k_m = "Qwen3.5-27B", "--quant q4_k_m --turn 2048"
+    yield row(large, f"Q4_K_M, {first}", "after_32_ms", q4_k_m, 30)
+    yield row(large, "Q4_K_M, prefill of 2,048, tokens/s", "longest_tok_s", q4_k_m, 2_940)
+    yield row(large, "Q4_K_M, decode, ms", "decode_ms", q4_k_m, 12.3)
+    yield row(large, f"Q4_K_M, {fall}", "fall_percent", q4_k_m)
+    yield row("Qwen3-8B", f"Q4_K_M, {first}", "after_32_ms", q4_k_m)
+    yield row("Qwen3-8B", f"Q4_K_M, {fall}", "fall_percent", q4_k_m)
+
+    bf16 = "--turn 2048 --behind 6000"
+    yield row("Qwen3-8B", f"bf16, {first}", "after_32_ms", bf16)
+    yield row("Qwen3-8B", f"bf16, {fall}", "fall_percent", bf16)
+    yield Row("turn", "Qwen3-8B", "bf16, decode, ms", bf16, published=ZOO, metric="decode_ms")
+    yield row("Qwen3-8B", "bf16, scoring's speed over prefill's", "score_ratio", bf16)
+    yield row("Qwen3-8B", "bf16, the same with 20 top logprobs", "score_top_ratio", bf16)
+    yield row("Qwen3-8B", "bf16, a 2-token request's wait over a 6,000-token prompt's time", "behind_ratio", bf16)
+    yield row("Qwen3-8B", "bf16, batch 64, ms", "decode_ms", "--batch 64")
+    yield scripted("Qwen3-8B", "bf16, 64 users, tokens/s", "load_tok_s", "load")
+    yield scripted("Qwen3-8B", "bf16, 64 users, 99th percentile gap, ms", "p99_gap_ms", "load")
+
+    small, auto = "SmolLM2-135M", "bf16, a new process's time with speculation over none"
+    yield scripted(small, "bf16, a server's first start, s", "first_start_s", "start")
+    yield scripted(small, f"{auto}, warm kernel cache", "warm_ratio", "speculation")
+    yield scripted(small, f"{auto}, cold kernel cache", "cold_ratio", "speculation")
+
+
+def turn_figures(turn: Json) -> Json:
+    """What the table shows of `soliton bench --turn`."""
+    times = {first["prompt"]: first["ms"] for first in turn["first_tokens"]}
+    prefill = 1e3 * max(times) / times[max(times)]
+    falls = [1 - ms / slowest for ms, slowest in zip(times.values(), accumulate(times.values(), max), strict=True)]
+    behind = turn["behind"]
+    return {
+        "after_32_ms": times.get(32),
+        "longest_tok_s": prefill,
+        "fall_percent": 100 * max(falls),
+        "score_ratio": turn["score_tok_s"] / prefill,
+        "score_top_ratio": turn["score_top_tok_s"] / prefill,
+        "behind_ratio": behind and max(behind["reply_ms"]) / behind["long_ms"],
+    }
+
+
 def rows() -> Iterator[Row]:
+    yield from turn_rows()
+
     def llama_cpp(figure: float) -> dict[str, float]:
         return {"llama.cpp": figure}
 
@@ -94,7 +156,7 @@ def rows() -> Iterator[Row]:
     headline = [
         decode("Qwen3-0.6B", 1.56, {"megakernel-gen": 1.04}),
         decode("Llama-3.2-1B", 1.44, {"Hazy Research": 0.97}),
-        decode("Qwen3-8B", 6.25, {"megakernel-zoo": 5.23}),
+        decode("Qwen3-8B", 6.25, ZOO),
         Row("decode", "Qwen3-8B", "Q4_K_M", "--quant q4_k_m", earlier=llama_cpp(4.00)),
         Row("decode", "Qwen3-8B", "bf16, 16,384 positions", "--prompt 16384"),
     ]
@@ -121,7 +183,8 @@ def rows() -> Iterator[Row]:
     yield Row("experts", "Qwen3.5-35B-A3B", "Q4_K_M, batch 8", f"{q4_k_m} --batch 8", earlier=llama_cpp(8.3))
     yield Row("experts", "Qwen3-30B-A3B", "Q4_K_M", q4_k_m, earlier=llama_cpp(3.44))
     yield Row("experts", "Qwen3-30B-A3B", "bf16")
-    yield Row("experts", "gpt-oss-20b", "MXFP4 and Q8_0", "--quant q8_0", earlier=llama_cpp(3.14))
+    zoo = {"megakernel-zoo": 1.87}
+    yield Row("experts", "gpt-oss-20b", "MXFP4 and Q8_0", "--quant q8_0", published=zoo, earlier=llama_cpp(3.14))
     yield Row("experts", "Gemma 4 26B-A4B", "Q4_K_M", q4_k_m, earlier=llama_cpp(4.25))
 
     prompt = "--prompt 2048 --new 8"
@@ -158,10 +221,25 @@ class Jobs:
     def shape(self, row: Row) -> Path:
         return Path(self.args.shapes) / f"{SHAPES[row.model]}.json"
 
+    def scripted(self, row: Row) -> Json:
+        """Writes the checkpoint first, unless it is there."""
+        folder = Path(self.args.checkpoints or self.scratch) / SHAPES[row.model]
+        if not (folder / "tokenizer.json").exists():
+            command = [self.args.python, str(BENCH / "make_checkpoint.py"), str(self.shape(row)), str(folder)]
+            # It prints no JSON.
+            error = self.run(command).get("error")
+            if not (folder / "tokenizer.json").exists():
+                return {"error": f"no checkpoint was made: {error}"}
+        job = [row.script, self.args.soliton, str(folder), "--device", self.args.device]
+        return self.run([sys.executable, str(BENCH / "turn.py"), *job])
+
     def soliton(self, row: Row, flags: str) -> Json:
+        if row.script:
+            return self.scripted(row)
         common = [str(self.shape(row)), "--device", self.args.device, "--json", *flags.split()]
         if row.section != "training":
-            return self.run([self.args.soliton, "bench", *common])
+            result = self.run([self.args.soliton, "bench", *common])
+            return result | turn_figures(result["turn"]) if result.get("turn") else result
         # Speed does not depend on the ids, and every vocabulary has these.
         data, count = self.scratch / "tokens.u32", 1 << 20
         data.write_bytes(struct.pack(f"<{count}I", *random.Random(0).choices(range(256), k=count)))
@@ -202,7 +280,7 @@ def measure(row: Row, jobs: Jobs, record: Json) -> Iterator[None]:
         if record[name] is None:
             record["errors"][name] = result.get("error", f"its output has no {key}")
 
-    metric = SECTIONS[row.section].metric
+    metric = record["metric"] = row.metric or SECTIONS[row.section].metric
     ours = record["output"] = jobs.soliton(row, row.flags)
     take("soliton", ours, metric)
     if metric == "decode_ms":
@@ -254,10 +332,18 @@ def cells(record: Json, section: Section) -> dict[str, str]:
         "PyTorch": measured("torch"),
         "Published": credited(record["published"]),
         "Earlier": credited(record["earlier"]),
-        "Against the best peer": verdict(record, section.metric),
+        "Against the best peer": verdict(record, section.metric or record["metric"]),
         "Peak memory": memory((record["output"].get("peak_memory") or 0) / 1e9),
         "PyTorch's": memory(record.get("torch_output", {}).get("peak_gb") if section.metric == "tok_s" else None),
     }
+
+
+def first_tokens(records: list[Json]) -> Iterator[str]:
+    turns = {record["label"].partition(",")[0]: turn for record in records if (turn := record["output"].get("turn"))}
+    if turns:
+        yield f"\n## The first token, ms\n\n| Prompt | {' | '.join(turns)} |\n{'|---' * (1 + len(turns))}|"
+        for line in zip(*(turn["first_tokens"] for turn in turns.values()), strict=True):
+            yield f"| {line[0]['prompt']:,} | {' | '.join(number(first['ms']) for first in line)} |"
 
 
 def markdown(records: list[Json]) -> Iterator[str]:
@@ -272,6 +358,7 @@ def markdown(records: list[Json]) -> Iterator[str]:
             columns = [column for column in table[0] if any(line[column] for line in table)]
             yield f"\n## {section.title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
             yield from (f"| {' | '.join(line[column] for column in columns)} |" for line in table)
+    yield from first_tokens(records)
     failures = [(record, *failure) for record in records for failure in record["errors"].items()]
     if failures:
         yield "\n## Failures\n"
@@ -295,6 +382,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each job")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shapes", default=BENCH / "shapes", help="the folder of configs")
+    parser.add_argument("--checkpoints", help="where to keep those that servers need, each named as its config")
     parser.add_argument("--python", default=sys.executable, help="an interpreter that has torch")
     return parser.parse_args()
 

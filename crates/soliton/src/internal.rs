@@ -64,9 +64,14 @@ pub fn settings(
     builder.settings(backend, checkpoint)
 }
 
-/// An engine that finishes every prompt before it decodes, and has no prefix cache. The checkpoint needs no tokenizer.
-pub fn start_for_bench(builder: ModelBuilder, backend: AnyBackend, checkpoint: &Checkpoint) -> Result<Engine> {
-    builder.prefix_cache(0).start(backend, checkpoint, true)
+/// An engine with no prefix cache. The checkpoint needs no tokenizer. See [`Settings::prefill_first`].
+pub fn start_for_bench(
+    builder: ModelBuilder,
+    backend: AnyBackend,
+    checkpoint: &Checkpoint,
+    prefill_first: bool,
+) -> Result<Engine> {
+    builder.prefix_cache(0).start(backend, checkpoint, prefill_first)
 }
 
 pub fn engine(model: &Model) -> &Engine {

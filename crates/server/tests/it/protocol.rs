@@ -363,3 +363,17 @@ fn advice_is_given_only_where_it_would_work() {
         assert_eq!(answer.refusal(COMPLETIONS, 400).contains("--context"), helps);
     }
 }
+
+#[test]
+fn draft_tokens_change_no_reply_that_follows_a_grammar() {
+    let rig = Rig::plain();
+    let more = json!({
+        "guided_regex": "([a-c]{3}[x-z]{2}){16}", "ignore_eos": false, "temperature": 5, "top_k": 2, "seed": 1, "logprobs": 2,
+    });
+    let body = hello(100, more);
+    let plain = rig.post(COMPLETIONS, &body);
+    rig.engine.fix_draft_tokens(Some(3));
+    assert_eq!(rig.post(COMPLETIONS, &body)["choices"], plain["choices"]);
+    let stats = rig.engine.stats().unwrap();
+    assert!(stats.accepted_tokens > 0 && stats.guessed_tokens > stats.accepted_tokens, "{stats:?}");
+}

@@ -123,3 +123,13 @@ fn a_cached_model_is_listed_runs_offline_and_is_removed() {
     assert!(cached("rm test/tiny")["bytes"].as_u64().unwrap() > 100_000);
     assert!(!repository.exists() && cached("list")["models"][0].is_null());
 }
+
+#[test]
+fn bench_times_a_turn() {
+    let turn = json(&mut on(fixture("qwen3"), "bench --device cpu --prompt 4 --new 2 --runs 1 --turn 10 --behind 70"));
+    let turn = &turn["turn"];
+    let first_tokens = turn["first_tokens"].as_array().unwrap();
+    assert!(first_tokens.iter().map(|first| first["prompt"].as_u64().unwrap()).eq([1, 2, 3, 4, 5, 6, 8, 9, 10]));
+    assert!(turn["score_tok_s"].as_f64() > Some(0.0) && turn["score_top_tok_s"].as_f64() > Some(0.0));
+    assert_eq!(numbers(&turn["behind"]["reply_ms"]).len(), 8);
+}

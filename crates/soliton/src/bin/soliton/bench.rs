@@ -1,5 +1,7 @@
 //! `soliton bench`.
 
+mod turn;
+
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
@@ -13,6 +15,7 @@ use soliton_plan::{Backend, MAX_DECODE_ROWS};
 use crate::flags::{self, ModelFlags, SamplingFlags};
 use crate::output::{self, size};
 use crate::trace;
+use turn::Turn;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,6 +32,12 @@ pub struct Args {
     /// that also guesses them
     #[arg(long, value_name = "ROWS", value_parser = flags::batch, conflicts_with = "draft")]
     verify: Option<usize>,
+    /// Also time the first token after prompts of up to N tokens, and the scoring of N
+    #[arg(long, value_name = "N", value_parser = flags::positive, conflicts_with = "batch")]
+    turn: Option<usize>,
+    /// With --turn, also time a short request that arrives during a prompt of N tokens
+    #[arg(long, value_name = "N", value_parser = flags::positive, requires = "turn")]
+    behind: Option<usize>,
     /// How a GPU launches decode
     #[arg(long, value_enum, default_value = "megakernel", conflicts_with_all = ["dispatch", "speculate", "draft"])]
     launches: Launches,
@@ -76,7 +85,9 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     );
     // Prefill picks one token, and each step another.
     let tokens = prompt + 1 + new + draft_tokens;
-    let context = args.model.context.unwrap_or(tokens);
+    let longest = args.turn.max(args.behind).map_or(0, |long| (long + 1).max(4));
+    let context = args.model.context.unwrap_or(tokens.max(longest));
+    ensure!(longest <= context, "--turn and --behind need a context of {longest}, and it is {context}; raise --context");
     ensure!(
         tokens <= context,
         "--prompt and --new make {tokens} tokens, more than the context of {context}; raise --context"
@@ -95,7 +106,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         AnyBackend::Cuda(cuda) => Some(cuda.free_memory()? + cuda.runtime().held),
         AnyBackend::Cpu(_) => None,
     };
-    let engine = internal::start_for_bench(builder, backend, &checkpoint)?;
+    let engine = internal::start_for_bench(builder, backend, &checkpoint, args.turn.is_none())?;
     let pattern = internal::request(&args.sampling.options(), Sampling::GREEDY, Penalties::NONE);
     let timed_runs = |draft_tokens| {
         time(&engine, args, &pattern, new, draft_tokens)?;
@@ -121,6 +132,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     if let Some(path) = &args.model.trace {
         trace::record(&engine, Some(path), || time(&engine, args, &pattern, new.min(Trace::STEPS), draft_tokens))?;
     }
+    let turn = args.turn.map(|most| Turn::measure(&engine, most, args.behind, args.runs)).transpose()?;
     let bandwidth = engine.read_bandwidth()?;
 
     let footprint = engine.fit().footprint;
@@ -136,6 +148,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
             "decode_tok_s": decode_tok_s,
             "verify_ms": verify_ms,
             "verify_whole_head_ms": whole_head_ms,
+            "turn": turn.as_ref().map(Turn::json),
             "bytes_per_step": bytes_per_step,
             "experts_per_step": experts_per_step,
             "floor_ms": floor_ms,
@@ -166,11 +179,12 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         }
         (None, _) => String::new(),
     };
+    let turn = turn.map(|turn| turn.to_string()).unwrap_or_default();
     output::line(format_args!(
         "{}{} on {}: prompt {prompt}, new {new}, batch {batch}, median of {}\n\
          prefill  {prefill_tok_s:.0} tokens/s\n\
          decode   {decode_ms:.3} ms a step, {decode_tok_s:.1} tokens/s\n\
-         {verify}\
+         {verify}{turn}\
          floor    {floor_ms:.3} ms: {} a step at {}/s\n\
          memory   {} of weights, {} of cache{}, {} of scratch{}",
         checkpoint.name,
@@ -194,8 +208,7 @@ fn time(engine: &Engine, args: &Args, pattern: &Request, steps: usize, draft_tok
     let launches_before = engine.stats()?.decode_launches;
     let mut sequences: Vec<_> = (0..args.batch).map(|_| engine.sequence()).collect();
     for (row, sequence) in (0..).zip(&mut sequences) {
-        let token = |position| TokenId((random::hash(row, position) % engine.vocab() as u64) as u32);
-        sequence.append(&(0..args.prompt as u64).map(token).collect::<Vec<_>>())?;
+        sequence.append(&random_prompt(engine, row, args.prompt))?;
     }
     let hold = engine.hold();
     // The last steps that are timed must have room for their draft tokens too.
@@ -219,6 +232,10 @@ fn time(engine: &Engine, args: &Args, pattern: &Request, steps: usize, draft_tok
         step *= (steps + draft_tokens) as f64 / (engine.stats()?.decode_launches - launches_before) as f64;
     }
     Ok(Times { prefill, step })
+}
+
+fn random_prompt(engine: &Engine, seed: u64, tokens: usize) -> Vec<TokenId> {
+    (0..tokens as u64).map(|position| TokenId((random::hash(seed, position) % engine.vocab() as u64) as u32)).collect()
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
