@@ -3,7 +3,7 @@
 use std::slice;
 
 use soliton_graph::random::hash;
-use soliton_graph::{Sampled, TokenId};
+use soliton_graph::{Sampled, TensorSource, TokenId};
 use soliton_plan::{Backend, Outputs};
 
 use crate::rig::{Rig, Sequence};
@@ -31,6 +31,25 @@ impl Fingerprint {
 /// Runs a fixed request: prefill in chunks, then decode of one row and of three.
 pub fn fingerprint<B: Backend>(backend: &mut B, model: &Model) -> Result<Fingerprint, Failure> {
     request(&mut Rig::new(backend, model)?)
+}
+
+/// Runs a prompt in chunks of `chunk`, and then a step of a batch of each size, with the weights of `source`.
+pub fn fingerprint_with<B: Backend>(
+    backend: &mut B,
+    model: &Model,
+    source: &dyn TensorSource,
+    (prompt, chunk): (usize, usize),
+    batches: &[usize],
+) -> Result<Fingerprint, Failure> {
+    let mut rig = Rig::new(backend, model)?;
+    rig.replace_weights(source)?;
+    let mut sequence = rig.sequence(0, prompt)?;
+    let mut print = prefill(&mut rig, &mut sequence, &[chunk])?;
+    for &rows in batches {
+        let mut batch = rig.batch(rows)?;
+        print.record(rig.decode(&mut batch, 1)?.concat(), &rig.logits(rows - 1)?)?;
+    }
+    Ok(print)
 }
 
 pub fn request<B: Backend>(rig: &mut Rig<B>) -> Result<Fingerprint, Failure> {

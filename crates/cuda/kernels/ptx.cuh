@@ -26,6 +26,29 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
+// Lets the blocks of the next kernel start, if that is launched early. They still wait for this one to end.
+DEVICE void let_later_kernels_start() {
+#if BULK_COPIES
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Replaces `value` with the 16 bytes at `from`, in shared or device memory, with no branch.
+DEVICE void load_if(uint4& value, const void* from, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.v4.u32 {%0,%1,%2,%3}, [%4];}"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(from), "r"(u32(wanted)));
+}
+
+// The same for `base[index]` in device memory. Its address takes one instruction, and the compiler's would take four.
+DEVICE void load_if(uint4& value, const uint4* base, u32 index, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 at; setp.ne.u32 p, %6, 0; mad.wide.u32 at, %5, 16, %4; @p ld.global.v4.u32 {%0,%1,%2,%3}, [at];}"
+      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+      : "l"(base), "r"(index), "r"(u32(wanted))
+      : "memory");
+}
+
 // ---- Numbers
 
 // Two bf16 in a word, rounded to nearest even.
@@ -138,35 +161,58 @@ DEVICE uint4 load_matrices_transposed(const void* row) {
 // It grows by one for every 16 bytes.
 DEVICE u64 describe_tile(const void* start) { return 0x4000004000400000 | shared_address(start) % 0x40000 / 16; }
 
-#define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define SUMS FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
-#define WGMMA                                             \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " \
-  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+#define FRAGMENT(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define SUMS_32(n) FRAGMENT(n), FRAGMENT(n + 1), FRAGMENT(n + 2), FRAGMENT(n + 3)
+#define SUMS_64(n) SUMS_32(n), SUMS_32(n + 4)
+#define SUMS_128(n) SUMS_64(n), SUMS_64(n + 8)
+#define SUMS_256(n) SUMS_128(n), SUMS_128(n + 16)
+#define NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_64 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_128                                                    \
+  NAMES_64                                                           \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_256                                                                \
+  NAMES_128                                                                      \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"             \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NAMES_##n "}, "
 
 // Starts c = a * b', or adds it to c. Each is 64 rows by 16 columns of a tile, and c is eight fragments of mma's c.
 DEVICE void group_mma(float (&c)[8][4], u64 a, u64 b, bool add) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %34, 0; " WGMMA "%32, %33, p, 1, 1, 0, 0;}"
-               : SUMS
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %34, 0; " WGMMA(64) "%32, %33, p, 1, 1, 0, 0;}"
+               : SUMS_64(0)
                : "l"(a), "l"(b), "r"(u32(add))
                : "memory");
 }
 
 // Starts c += a * b, where a is as mma's and b is 16 rows of a tile.
 DEVICE void group_mma(float (&c)[8][4], uint4 a, u64 b) {
-  asm volatile(WGMMA "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-               : SUMS
+  asm volatile(WGMMA(64) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+               : SUMS_64(0)
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
                : "memory");
 }
 
-// Keeps the compiler from moving a use of the registers across a fence or a wait.
-DEVICE void pin(float (&c)[8][4]) { asm volatile("" : SUMS::"memory"); }
-DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
+// Starts c += a * b', where a is as mma's and b is n rows by 16 columns of a tile.
+#define BY_ROWS(n, operands)                                                                                        \
+  DEVICE void group_mma_by_rows(float (&c)[n / 8][4], uint4 a, u64 b) {                                             \
+    asm volatile(WGMMA(n) operands ", 1, 1, 1, 0;" : SUMS_##n(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)); \
+  }
+BY_ROWS(32, "{%16,%17,%18,%19}, %20")
+BY_ROWS(64, "{%32,%33,%34,%35}, %36")
+BY_ROWS(128, "{%64,%65,%66,%67}, %68")
+BY_ROWS(256, "{%128,%129,%130,%131}, %132")
 
-#undef WGMMA
-#undef SUMS
-#undef FOUR
+// Keeps the compiler from moving a use of the registers across a fence or a wait.
+template <int FRAGMENTS>
+DEVICE void pin(float (&c)[FRAGMENTS][4]) {
+#pragma unroll
+  for (int n = 0; n < FRAGMENTS; n++) asm volatile("" : FRAGMENT(n)::"memory");
+}
+DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
 
 // Orders earlier uses of registers before the products that follow.
 DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -306,6 +352,11 @@ DEVICE void prefetch_bulk(const void* from, u32 bytes) {
                : "memory");
 }
 
+// The same for bytes that must outlast the weights that stream past them.
+DEVICE void prefetch_bulk_and_keep(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // Addresses and size are multiples of 16. The barrier is credited with the bytes when they land.
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
   asm volatile(
@@ -313,6 +364,14 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
           "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(evict_first())
       : "memory");
+}
+
+// The same for bytes that other blocks will read too, and so should stay in L2.
+DEVICE void copy_bulk_and_keep(void* to, const void* from, u32 bytes, u64* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
 }
 #endif
 

@@ -37,6 +37,8 @@ pub struct Options {
     pub portable: bool,
     /// Pins the weights whose home is the host. `SOLITON_CUDA_NO_PIN=1` turns it off too.
     pub pin: bool,
+    /// Whether bf16 matrices are held in 12 bits, which changes no result. By default they are in a wide model.
+    pub twelve_bits: Option<bool>,
     /// How long a launch may go without progress before it ends in an error.
     pub stall_deadline: Duration,
     /// How long the host waits for a token, in case the kernel cannot end itself. It then gives up on the device.
@@ -53,6 +55,7 @@ impl Default for Options {
             dispatch: None,
             portable: false,
             pin: true,
+            twelve_bits: None,
             stall_deadline: Duration::from_secs(5),
             token_deadline: Duration::from_secs(120),
             by_phase: false,
@@ -119,6 +122,10 @@ impl Cuda {
         &self.device
     }
 
+    fn layout(&self, graph: &Graph, source: &dyn TensorSource) -> Result<weights::Layout, Error> {
+        weights::Layout::of(graph, source, self.options.twelve_bits)
+    }
+
     /// Whether the GPU's memory is the host's, so that nothing is gained by keeping weights off it.
     pub fn is_integrated(&self) -> bool {
         self.device.info.integrated
@@ -173,7 +180,7 @@ impl Backend for Cuda {
     }
 
     fn overhead_bytes(&self, prefill: &Plan, source: &dyn TensorSource) -> Result<u64, Error> {
-        let workspace = prefill::Workspace::bytes(prefill, &weights::Layout::of(&prefill.graph, source)?);
+        let workspace = prefill::Workspace::bytes(prefill, &self.layout(&prefill.graph, source)?);
         // What loading borrows is free again before the cache and the programs exist.
         Ok((workspace + weights::LOADING_BYTES.max(cache::MIN_SLAB_BYTES + ROUNDING_BYTES)) as u64)
     }
@@ -195,11 +202,11 @@ impl Backend for Cuda {
     }
 
     fn weight_bytes(&self, graph: &Graph, source: &dyn TensorSource) -> Result<Vec<u64>, Error> {
-        weights::bytes(graph, source)
+        Ok(self.layout(graph, source)?.weight_bytes())
     }
 
     fn load_weights(&mut self, graph: &Graph, source: &dyn TensorSource) -> Result<Weights, Error> {
-        let weights = Weights::load(&self.device, graph, source, self.options.pin)?;
+        let weights = Weights::load(&self.device, graph, source, &self.options)?;
         self.staged_decode |= !weights.is_mapped();
         Ok(weights)
     }
@@ -243,7 +250,7 @@ impl Backend for Cuda {
     }
 
     fn builder(&self, graph: &Arc<Graph>, source: &dyn TensorSource) -> Result<Builder<Program>, Error> {
-        let outline = Weights::outline(&self.device, weights::Layout::of(graph, source)?);
+        let outline = Weights::outline(&self.device, self.layout(graph, source)?);
         let (device, options, graph) = (self.device.clone(), self.options.clone(), Arc::clone(graph));
         Ok(Arc::new(move |target| {
             let plan = compile(&graph, target, megakernel::tiles)?;

@@ -108,6 +108,7 @@ mod tests {
     use super::*;
     use crate::device::PORTABLE_SHARED_BYTES;
     use crate::quant::Packing;
+    use crate::weights::twelve;
     use crate::{bandwidth, train};
 
     fn wants_all_variants() -> bool {
@@ -126,7 +127,9 @@ mod tests {
     /// Compiles every kernel, and holds the megakernel to no spills and no stack frame.
     fn compiles_cleanly(arch: Arch) {
         let converters = Packing::all_packed().map(Packing::converter_source).collect();
-        let whole = [prefill::variants(arch), train::variants(arch), converters, vec![bandwidth::source()]].concat();
+        let whole =
+            [prefill::variants(arch), train::variants(arch), converters, vec![bandwidth::source(), twelve::source()]]
+                .concat();
         for source in [ends(&whole), megakernel::variants(arch, wants_all_variants())].concat() {
             let compiled =
                 Nvrtc::get().and_then(|nvrtc| nvrtc.compile(source.file, &files(source.file)?, &source.options(arch)));
@@ -137,7 +140,7 @@ mod tests {
             assert!(!reports.is_empty(), "ptxas reported on no function of {source:?}");
             assert!(!source.file.starts_with("megakernel") || reports.iter().all(clean), "{source:?} spills");
             assert!(
-                source.file != "prefill/attend.cu" || !log.contains("serialized"),
+                !source.file.starts_with("prefill") || !log.contains("serialized"),
                 "{source:?} waits for each wgmma"
             );
         }

@@ -34,6 +34,11 @@ impl Arch {
         let shared_bytes = if forced { shared_bytes.min(PORTABLE_SHARED_BYTES) } else { shared_bytes };
         Self { sm, portable: forced || !(90..120).contains(&sm), shared_bytes }
     }
+
+    /// Whether kernels may use `wgmma`, which only Hopper has.
+    pub fn has_warpgroups(self) -> bool {
+        self.sm == 90 && !self.portable
+    }
 }
 
 /// Clones share the context and the streams. Any thread may use them.

@@ -17,7 +17,7 @@ const BLOCK: Block = Block { threads: 256, shared_bytes: 0 };
 /// The columns that a block of `unpack` takes.
 const UNPACK_COLUMNS: usize = 4 * BLOB_COLUMNS;
 
-/// The formats of each layout with the bytes of its blob, in the order of `with_format` in `kernels/quant/formats.cuh`.
+/// The formats of each layout with the bytes of its blob, in the order of `AllFormats` in `kernels/quant/formats.cuh`.
 const PACKED: [(&[Format], u16); 19] = [
     (&[Format::Q8_0], 2176),
     (&[Format::Q4_0], 1152),
@@ -54,6 +54,9 @@ impl Packing {
     /// Row-major bf16, which every float format becomes.
     pub const DENSE: Self = Self { id: 0, blob_bytes: 0, block_bytes: 0 };
 
+    /// The same numbers in 12 bits each. See [`crate::weights::twelve`].
+    pub const TWELVE: Self = Self { id: PACKED.len() as u8 + 1, blob_bytes: 3104, block_bytes: 0 };
+
     pub fn of(format: Format) -> Self {
         if !format.is_quantised() {
             return Self::DENSE;
@@ -75,7 +78,12 @@ impl Packing {
         }
     }
 
-    #[cfg(test)]
+    /// The packings that have a bit in `formats`.
+    pub fn each_of(formats: usize) -> impl Iterator<Item = Self> {
+        [Self::DENSE, Self::TWELVE].into_iter().chain(Self::all_packed()).filter(move |own| own.bit() & formats != 0)
+    }
+
+    /// One for each layout of the quantised formats.
     pub fn all_packed() -> impl Iterator<Item = Self> {
         PACKED.into_iter().map(|(formats, _)| Self::of(formats[0]))
     }
@@ -91,7 +99,10 @@ shared_struct! {
 }
 
 pub fn header() -> String {
-    abi::header(&["types.cuh"], &[Weight::definition(), grids()])
+    abi::header(
+        &["types.cuh"],
+        &[Weight::definition(), format!("constexpr u32 TWELVE_ID = {};\n", Packing::TWELVE.id), grids()],
+    )
 }
 
 /// The grids of the IQ formats, as `kernels/quant/grids.cuh` reads them.

@@ -26,7 +26,7 @@ pub fn memory_bytes(shape: Recurrence) -> usize {
     shape.value_heads * shape.value_dim * memory_pitch(shape) * size_of::<f32>()
 }
 
-fn recurrence_bytes(shape: Recurrence) -> usize {
+pub fn recurrence_bytes(shape: Recurrence) -> usize {
     history_bytes(shape) + memory_bytes(shape)
 }
 

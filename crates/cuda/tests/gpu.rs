@@ -26,6 +26,7 @@ macro_rules! conformance {
     };
 }
 
+mod products;
 mod training;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -105,6 +105,12 @@ impl ModelBuilder {
         self
     }
 
+    /// Whether a GPU holds bf16 matrices in 12 bits, which changes no result. By default it does for a wide model.
+    pub fn compress(mut self, compress: bool) -> Self {
+        self.hardware.compress = Some(compress);
+        self
+    }
+
     /// The most tokens in one sequence. The default is the model's own context, or what fits in memory.
     pub fn context(mut self, tokens: usize) -> Self {
         self.context = Some(tokens);

@@ -50,6 +50,7 @@ pub(crate) struct Hardware {
     pub workers: Option<usize>,
     pub dispatch: Option<Dispatch>,
     pub portable: bool,
+    pub compress: Option<bool>,
 }
 
 /// An opened device.
@@ -116,7 +117,7 @@ impl Hardware {
 
     fn cuda_options(&self, ordinal: usize) -> soliton_cuda::Options {
         let (workers, dispatch, portable) = (self.workers, self.dispatch(), self.portable);
-        soliton_cuda::Options { ordinal, workers, dispatch, portable, ..Default::default() }
+        soliton_cuda::Options { ordinal, workers, dispatch, portable, twelve_bits: self.compress, ..Default::default() }
     }
 
     fn dispatch(&self) -> Option<soliton_plan::Dispatch> {

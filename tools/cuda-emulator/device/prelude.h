@@ -94,7 +94,10 @@ inline void sincospif(float x, float* sine, float* cosine) {
 
 inline float __uint_as_float(unsigned x) { return emu::bits_as<float>(x); }
 inline unsigned __float_as_uint(float x) { return emu::bits_as<unsigned>(x); }
+inline void __builtin_assume(bool) {}
 inline int __ffs(int x) { return __builtin_ffs(x); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (1ull * high << 32 | low) >> by % 32; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
@@ -140,6 +143,8 @@ T __ldcg(const T* pointer) { return *pointer; }
 
 template <class T, class V>
 T atomicAdd(T* pointer, V value) { return emu::atomic(pointer, [&](T old) { return old + T(value); }); }
+
+inline unsigned atomicInc(unsigned* pointer, unsigned last) { return emu::atomic(pointer, [&](unsigned old) { return old >= last ? 0 : old + 1; }); }
 
 template <class T, class V>
 T atomicOr(T* pointer, V value) { return emu::atomic(pointer, [&](T old) { return old | T(value); }); }

@@ -10,6 +10,14 @@ DEVICE u32 thread_id() { return threadIdx.x; }
 
 DEVICE void await_earlier_kernels() {}
 
+DEVICE void let_later_kernels_start() {}
+
+DEVICE void load_if(uint4& value, const void* from, bool wanted) {
+  if (wanted) value = *static_cast<const uint4*>(from);
+}
+
+DEVICE void load_if(uint4& value, const uint4* base, u32 index, bool wanted) { load_if(value, base + index, wanted); }
+
 // ---- Numbers
 
 DEVICE u32 pack_bf16(float low, float high) { return emu::to_bf16(low) | emu::to_bf16(high) << 16; }
@@ -114,6 +122,15 @@ DEVICE void group_mma(float (&c)[8][4], uint4 a, u64 b) {
   }
 }
 
+template <int FRAGMENTS>
+DEVICE void group_mma_by_rows(float (&c)[FRAGMENTS][4], uint4 a, u64 b) {
+  const u32 lane = emu::lane();
+  for (u32 n = 0; n < FRAGMENTS; n += 2) {
+    uint4 columns = load_matrices(described(b, 8 * n + lane % 8 + lane / 16 * 8, lane / 8 % 2));
+    mma(c[n], a, columns.x, columns.y), mma(c[n + 1], a, columns.z, columns.w);
+  }
+}
+
 template <class Registers>
 DEVICE void pin(Registers&) {}
 
@@ -175,9 +192,13 @@ DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
 
 DEVICE void prefetch_bulk(const void* from, u32 bytes) { emu::check_global(from, bytes, 16); }
 
+DEVICE void prefetch_bulk_and_keep(const void* from, u32 bytes) { prefetch_bulk(from, bytes); }
+
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
   emu::bulk_copy(shared_address(to), from, bytes, shared_address(barrier));
 }
+
+DEVICE void copy_bulk_and_keep(void* to, const void* from, u32 bytes, u64* barrier) { copy_bulk(to, from, bytes, barrier); }
 #endif
 
 DEVICE void fence_bulk_copies() {}

@@ -86,8 +86,8 @@ std::pair<Factor, Factor> check_product(const Description& description, const La
     return {a, b};
 }
 
-// Columns padded with zeros to whole groups of LANES.
-constexpr u64 LANES = 32;
+// Columns padded with zeros to whole groups of MMA_DEPTH.
+constexpr u64 MMA_DEPTH = 16;
 std::vector<float> widen(const unsigned short* matrix, const Factor& layout, u64 depth) {
     std::vector<float> wide(layout.columns * depth);
     for (u64 column = 0; column < layout.columns; column++) {
@@ -97,15 +97,15 @@ std::vector<float> widen(const unsigned short* matrix, const Factor& layout, u64
     return wide;
 }
 
+// In the order of a chain of `mma`, as on Hopper.
 float dot(const float* a, const float* b, u64 depth) {
-    float sums[LANES] = {};
-    for (u64 k = 0; k < depth; k += LANES) {
-        for (u64 lane = 0; lane < LANES; lane++) sums[lane] += a[k + lane] * b[k + lane];
+    float total = 0;
+    for (u64 k = 0; k < depth; k += MMA_DEPTH) {
+        float sum = 0;
+        for (u64 i = k; i < k + MMA_DEPTH; i++) sum += a[i] * b[i];
+        total += sum;
     }
-    for (u64 half = LANES / 2; half; half /= 2) {
-        for (u64 lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
-    }
-    return sums[0];
+    return total;
 }
 
 }  // namespace
@@ -170,7 +170,7 @@ int cublasLtMatmul(void*, Description* description, const float* alpha, const un
     if (workspace_bytes < assumed.workspace_bytes) fault("cuBLASLt: the workspace is smaller than the preference said");
     if (workspace_bytes) check_global(workspace, workspace_bytes, 256);
 
-    u64 depth = (a_factor.rows + LANES - 1) / LANES * LANES;
+    u64 depth = (a_factor.rows + MMA_DEPTH - 1) / MMA_DEPTH * MMA_DEPTH;
     std::vector<float> wide_a = widen(a, a_factor, depth), wide_b = widen(b, b_factor, depth);
     for (u64 row = 0; row < d_layout->rows; row++) {
         for (u64 column = 0; column < d_layout->columns; column++) {

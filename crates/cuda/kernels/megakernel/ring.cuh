@@ -24,12 +24,20 @@ constexpr u32 PAGE_COLUMNS = ROWS <= 16 ? 1024 : 16384 / ROWS;
 constexpr u32 UNITS = PAGE_COLUMNS / BLOB_COLUMNS;
 constexpr u32 DENSE_PITCH = 2 * PAGE_COLUMNS + 64;
 constexpr u32 PAGE_TILES = has(Q8_CACHE) ? 4 : 2;
-constexpr u32 WEIGHT_PAGE_BYTES = HAS_BLOBS ? 16 * Blob<Q4_K>::BYTES : 4 / UNITS * 8 * DENSE_PITCH;
+constexpr u32 TWELVE_PAGE_BLOBS = ROWS < 64 && SHARED_BYTES > 128 * 1024 ? 8 : 4;
+constexpr u32 WEIGHT_PAGE_BYTES = TWELVE_BITS ? TWELVE_PAGE_BLOBS * Blob<Twelve>::BYTES
+                                  : HAS_BLOBS ? 16 * Blob<Q4_K>::BYTES
+                                              : 4 / UNITS * 8 * DENSE_PITCH;
 constexpr u32 CACHE_PAGE_BYTES = PAGE_TILES * CACHE_TILE_BYTES;
 constexpr u32 PAGE_BYTES = WEIGHT_PAGE_BYTES > CACHE_PAGE_BYTES ? WEIGHT_PAGE_BYTES : CACHE_PAGE_BYTES;
 
-// Q8_0 has the largest blobs, and then Q6_K.
-constexpr u32 MOST_BLOB_BYTES = FORMATS & 2 ? Blob<Q8_0>::BYTES : Blob<Q6_K>::BYTES;
+template <class... Formats>
+DEVICE constexpr u32 most_blob_bytes(FormatList<Dense, Formats...>) {
+  u32 id = 0, most = 16;
+  ((most = FORMATS >> ++id & 1 && Blob<Formats>::BYTES > most ? Blob<Formats>::BYTES : most), ...);
+  return most;
+}
+constexpr u32 MOST_BLOB_BYTES = most_blob_bytes(AllFormats{});
 
 DEVICE constexpr u32 group_pitch(u32 blob_bytes) { return blob_bytes ? UNITS * blob_bytes : 8 * DENSE_PITCH; }
 DEVICE constexpr u32 page_groups(u32 pitch) { return 4 * pitch <= PAGE_BYTES ? 4 : 2 * pitch <= PAGE_BYTES ? 2 : 1; }

@@ -46,7 +46,6 @@ DEVICE void assemble(Task& task, u32 word, u32 lane) {
 
 // Of a packed group in a page.
 constexpr u32 MOST_RUN_BYTES = group_pitch(MOST_BLOB_BYTES);
-static_assert(page_groups(MOST_RUN_BYTES) > 1 || !HAS_BLOBS, "a page of blobs starts with an even group");
 
 // Where a tile's weights lie. A dense group is 8 runs, and a packed one is 1.
 struct Source {
@@ -85,8 +84,11 @@ struct Source {
     } else if (follower.wants()) {
 #pragma unroll
       for (u32 i = 0; i < 4; i++)
-        if (i < groups)
-          follower.template copy<MOST_RUN_BYTES>(i * pitch, (i % 2 ? pair[1] : pair[0]) + i / 2 * hop, bytes);
+        if (i < groups) {
+          // Only a page of one group can start with an odd one.
+          u32 parity = page_groups(MOST_RUN_BYTES) > 1 ? i : top + i;
+          follower.template copy<MOST_RUN_BYTES>(i * pitch, (parity % 2 ? pair[1] : pair[0]) + i / 2 * hop, bytes);
+        }
     }
     follower.close(groups * runs * bytes);
     return true;

@@ -125,6 +125,7 @@ DEVICE uint4 load_weights(F, const Weight& w, u32 row, u32 piece) {
   u32 thread = 32 * unit + 4 * (row % 8) + piece % 4;
   uint4 shrunk =
       Blob<F>::weights(blob, thread, Blob<F>::low_plane(blob, thread), Blob<F>::factors(blob, unit, row % 8));
+  if (TWELVE_BITS) return shrunk;
   auto grow = [](u32 pair) { return fma_bf16(pair, BF16_UNSHRINKS, BF16_SIGNS); };
   return {grow(shrunk.x), grow(shrunk.y), grow(shrunk.z), grow(shrunk.w)};
 }

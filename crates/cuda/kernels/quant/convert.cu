@@ -1,4 +1,4 @@
-// Repacks blocks into blobs at load, and decodes blobs to bf16 for prefill. FORMATS has one bit.
+// Repacks blocks into blobs at load, and decodes blobs to bf16 for training. FORMATS has one bit.
 #include "prefill/piece.cuh"
 #include "quant/blob.cuh"
 

@@ -10,6 +10,7 @@
 #pragma once
 #include "quant/grids.cuh"
 #include "quant/minifloats.cuh"
+#include "quant/twelve.cuh"
 
 // ---- Blocks of 32, which start with an f16 scale
 
@@ -149,18 +150,23 @@ struct IQ4_XS : TwoLevel {
 // Row-major bf16, which is not packed.
 struct Dense {};
 
-// Calls work(F{}) for the format with this number. Only those with a bit in POSSIBLE are compiled.
+template <class... Formats>
+struct FormatList {};
+
 // src/quant.rs numbers them in the same order.
+using AllFormats = FormatList<Dense, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+                              IQ3_S, IQ3_XXS, IQ2, IQ1, NVFP4, FP8, Twelve>;
+
 template <u32 POSSIBLE, u32 ID, class F, class... Rest, class Work>
-DEVICE void choose_format(u32 id, Work work) {
+DEVICE void choose_format(FormatList<F, Rest...>, u32 id, Work work) {
   constexpr bool last = POSSIBLE >> ID == 1;
   if constexpr (POSSIBLE >> ID & 1)
     if (last || id == ID) return work(F{});
-  if constexpr (!last) choose_format<POSSIBLE, ID + 1, Rest...>(id, work);
+  if constexpr (!last) choose_format<POSSIBLE, ID + 1>(FormatList<Rest...>{}, id, work);
 }
 
+// Calls work(F{}) for the format with this number. Only those with a bit in POSSIBLE are compiled.
 template <u32 POSSIBLE = FORMATS, class Work>
 DEVICE void with_format(u32 id, Work work) {
-  choose_format<POSSIBLE, 0, Dense, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
-                IQ3_S, IQ3_XXS, IQ2, IQ1, NVFP4, FP8>(id, work);
+  choose_format<POSSIBLE, 0>(AllFormats{}, id, work);
 }

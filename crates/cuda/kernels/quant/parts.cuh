@@ -1,5 +1,6 @@
 // What the layouts of quantised weights are made of. quant/blob.cuh says where each part lies.
 #pragma once
+#include "generated/weight.cuh"
 #include "math.cuh"
 
 DEVICE u32 read16(const u8* b) { return b[0] | b[1] << 8; }
@@ -9,7 +10,10 @@ DEVICE u32 read32(const u8* b) { return read16(b) | read16(b + 2) << 16; }
 // weight. To keep the scale in range, weights come out SHRUNK times their size, which changes none of their digits.
 constexpr float SHRUNK = 0x1p-32f;
 constexpr float CODE_SCALE = 0x1p101f;
-constexpr float UNSHRINK = 0x1p32f;
+
+// Whether the matrices are bf16 in 12 bits. A model has no other layout beside that one, and it is not shrunk.
+constexpr bool TWELVE_BITS = FORMATS == 1 << TWELVE_ID;
+constexpr float UNSHRINK = TWELVE_BITS ? 1.f : 0x1p32f;
 
 // A byte of a word times a power of two, by way of the mantissa of 2^23: the conversion instructions are slow.
 DEVICE float unsigned_byte(u32 bits, u32 index, float by, float zero = 0.f) {
@@ -36,6 +40,9 @@ DEVICE u32 load_plane(const char* plane, u32 thread) {
 struct Factors {
   u32 first, second;
 };
+
+template <class F>
+struct Blob;
 
 // A piece on its way into a blob, with what its unit and its row share.
 struct PackedPiece {

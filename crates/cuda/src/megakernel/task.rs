@@ -273,6 +273,8 @@ bodies! {
             key_column: u32,
             value_column: u32,
             head: u32,
+            /// Bytes from this layer's state to the next one's, or 0 for the last.
+            next_layer: u64,
         }
         constants {
             gate_columns: [u32; 2],

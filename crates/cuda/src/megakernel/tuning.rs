@@ -18,7 +18,8 @@ pub fn is_small(plan: &Plan) -> bool {
 /// The share of memory's peak bandwidth that the prefetchers ask for.
 fn prefetch_share(plan: &Plan, formats: usize) -> Option<f64> {
     let batched = plan.target.rows > 1;
-    let narrow_weights = formats & !(Packing::DENSE.bit() | Packing::of(Format::Q8_0).bit()) != 0;
+    let narrow_weights =
+        formats & !(Packing::DENSE.bit() | Packing::TWELVE.bit() | Packing::of(Format::Q8_0).bit()) != 0;
     match (batched, is_small(plan), narrow_weights) {
         // It takes 3% off a batch of 32.
         (true, _, _) => Some(0.92),

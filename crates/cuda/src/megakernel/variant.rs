@@ -189,6 +189,13 @@ pub fn variants(arch: Arch, all: bool) -> Vec<Source> {
     let plain = Variant::plain();
     let q4_k_m = Packing::of(Format::Q4K).bit() | Packing::of(Format::Q6K).bit();
     let every_format = Packing::all_packed().fold(plain.formats, |bits, packing| bits | packing.bit());
+    let twelve = Packing::TWELVE.bit();
+    // As in the most downloaded files.
+    let ten_formats = {
+        use Format::*;
+        [Q8_0, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Iq3S, Iq3Xxs, Iq2S].map(|format| Packing::of(format).bit())
+    };
+    let ten_formats = ten_formats.into_iter().fold(plain.formats, |bits, bit| bits | bit);
     let with = |variant: Variant, features: &[Feature]| Variant {
         features: features.iter().fold(variant.features, |bits, feature| bits | feature.bit()),
         ..variant
@@ -220,12 +227,15 @@ pub fn variants(arch: Arch, all: bool) -> Vec<Source> {
         &[Feature::LinearScales],
     );
     // A model, all of its row classes, and the closest of them.
-    let table: [(Variant, &[usize], &[usize]); 15] = [
+    let table: [(Variant, &[usize], &[usize]); 18] = [
         (plain, &[1], &[]),
         (Variant { head_sizes: 1 << 1, ..plain }, &ROW_CLASSES, &[32]),
         (Variant { formats: q4_k_m, ..plain }, &ROW_CLASSES, &[]),
         (with(Variant { formats: q4_k_m, ..plain }, &[Feature::Q8Cache]), &ROW_CLASSES, &[]),
         (with(plain, &[Feature::LinearScales, Feature::Windows]), &ROW_CLASSES, &[]),
+        (Variant { formats: twelve, ..plain }, &ROW_CLASSES, &[64]),
+        (Variant { formats: twelve, ..qwen3_5 }, &ROW_CLASSES, &[]),
+        (Variant { formats: ten_formats, ..qwen3_5 }, &ROW_CLASSES, &[8]),
         (qwen3_5, &ROW_CLASSES, &[1, 16, 32, 64]),
         (Variant { head_sizes: 1 << 3, key_words: 8, formats: every_format, ..qwen3_5 }, &[1], &[1]),
         (Variant { formats: q4_k_m, ..gemma }, &ROW_CLASSES, &[1]),

@@ -41,7 +41,7 @@ impl Tiling {
             resident_blocks: 2,
         };
         let wgmma = Self { warpgroups: true, threads: 256, buffers: 4, ..mma };
-        let is_hopper = arch.sm == 90 && !arch.portable;
+        let is_hopper = arch.has_warpgroups();
         match (is_hopper, tiles) {
             (true, ..=2) => wgmma,
             (true, 3..=4) => Self { resident_blocks: 1, ..wgmma },

@@ -9,7 +9,7 @@ use soliton_graph::Activation;
 use soliton_plan::{BufferId, Element, Error, Plan, StepKind};
 
 pub use super::params::{Bias, Embed, Extent, Gated, Matrix};
-use super::{attention, experts, grouped, recurrent};
+use super::{attention, experts, grouped, products, recurrent};
 use crate::compile::Source;
 use crate::device::Device;
 use crate::function::{Block, Function};
@@ -126,6 +126,7 @@ impl RowKernels {
 /// All that one plan launches, each by what it is specialised for.
 pub struct Kernels {
     pub rows: RowKernels,
+    pub products: products::Kernels,
     pub embed: HashMap<Packing, Function>,
     pub glu: HashMap<Glu, Function>,
     /// By the tiles of a head.
@@ -141,6 +142,7 @@ impl Kernels {
         let has_experts = plan.graph.expert_stacks().next().is_some();
         let mut kernels = Self {
             rows: RowKernels::load(device)?,
+            products: products::Kernels::load(device, plan, weights.layout())?,
             embed: HashMap::new(),
             glu: HashMap::new(),
             append: HashMap::new(),
@@ -155,6 +157,7 @@ impl Kernels {
                 StepKind::Embed { table, .. } => load_once(&mut kernels.embed, weights.packing(table), |table| {
                     Function::load(device, &embed_source(table), c"embed", STREAMING)
                 })?,
+                StepKind::Glu { gate, .. } if kernels.products.has_gated(gate.buffer) => {}
                 StepKind::Glu { activation, gate, up, .. } => {
                     load_once(&mut kernels.glu, Glu::of(plan, activation, gate.buffer, up.buffer), |glu| {
                         Function::load(device, &glu.source(), c"glu", STREAMING)

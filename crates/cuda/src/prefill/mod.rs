@@ -13,8 +13,10 @@ mod linear;
 mod mtp;
 pub mod params;
 mod pause;
+mod products;
 mod recurrent;
 mod steps;
+mod tiled;
 pub mod workspace;
 
 use std::ops::Range;
@@ -81,6 +83,8 @@ pub fn variants(arch: crate::device::Arch) -> Vec<crate::compile::Source> {
     sources.extend(attention::variants(arch));
     sources.extend([Element::Bf16, Element::F32].map(experts::Kernels::source));
     sources.extend(grouped::variants(arch));
+    sources.extend(tiled::variants(arch));
+    sources.push(products::arrange_source());
     sources.extend((1..=recurrent::MAX_KEY_TILES).flat_map(recurrent::Kernels::sources));
     sources.sort_by_key(|source| (source.file, source.defines.clone()));
     sources.dedup();

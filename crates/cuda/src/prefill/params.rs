@@ -163,6 +163,42 @@ header_of! {
         blocks_across: u32,
     }
 
+    struct Arrange {
+        input: Matrix as "Matrix<const bf16>",
+        arranged: u64 as "char*",
+        /// Its pieces fill whole blobs.
+        extent: Extent,
+        depth: u32,
+        tile_rows: u32,
+        /// Whether the weights keep the order of their pieces, and not that of the columns.
+        by_pieces: u64,
+    }
+
+    /// One of the matrices that share an input.
+    struct TiledPart {
+        weight: Weight,
+        /// Among the blocks across. It is the largest `u32` for a part that is not there.
+        first_block: u32,
+        groups: u32,
+        /// Its first in the output.
+        column: u64,
+    }
+
+    struct Tiled {
+        parts: [TiledPart; 4],
+        /// With `gates`, the one part has the gates, and the output is their GLU with these.
+        ups: Weight,
+        arranged: u64 as "const char*",
+        out: Matrix,
+        rows: u32,
+        depth: u32,
+        /// A warp's share of shared memory.
+        warp_bytes: u32,
+        gates: u8,
+        in_f32: u8,
+        accumulates: u16,
+    }
+
     /// As [`soliton_plan::Combine`].
     struct Combine {
         outputs: Matrix as "Matrix<const Projected>",

@@ -113,6 +113,7 @@ impl Pass<'_> {
             }
             StepKind::Norm { residual, norm, out } => self.norm(residual, norm, out),
             StepKind::Linear(ref linear) => self.linear(workspace, linear, step.slot),
+            StepKind::Glu { gate, .. } if self.program.kernels.products.has_gated(gate.buffer) => Ok(()),
             StepKind::Glu { activation, gate, up, out } => self.glu(activation, gate, up, out),
             StepKind::AddBranch(ref add @ AddBranch { next: None, .. }) => self.add_branch(&self.branch_parameter(add)),
             StepKind::Route(ref route) => self.route(route),

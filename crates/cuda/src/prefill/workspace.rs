@@ -1,56 +1,32 @@
-//! The device memory that all prefill programs share: two slots for staged weights, the tile, and a scaled term.
-//! It grows only when a program is prepared, never during a run.
+//! The device memory that all prefill programs share: two slots for staged weights, the tile, a product's
+//! arranged input, and a scaled term. It grows only when a program is prepared, never during a run.
 
 use std::ops::Range;
 
 use soliton_graph::WeightId;
-use soliton_plan::{COLUMN_GROUP, Element, Error, Lane, Plan, StepKind, cut};
+use soliton_plan::{COLUMN_GROUP, Error, Lane, Plan, StepKind, cut};
 
 use super::gemm::{self, Gemm, Reduction};
-use super::{experts, linear, recurrent};
+use super::{experts, linear, recurrent, tiled};
 use crate::Weights;
 use crate::device::Device;
 use crate::memory::DeviceBuffer;
-use crate::quant::{Packing, Weight};
-use crate::weights::{Layout, MATRIX_ALIGNMENT};
+use crate::quant::Weight;
+use crate::weights::Layout;
 
-/// The most bf16 that a quantised matrix is decoded to at once. It holds each of an 8B model's layer matrices whole.
-const UNPACKED_BYTES: usize = 128 << 20;
-
-/// Likewise for a matrix that comes from the host through the tile, which is too large for a slot: the head.
+/// The most bytes that come from the host through the tile at once, of a matrix that is too large for a slot: the head.
 const FETCHED_BYTES: usize = 32 << 20;
 
-/// How a matrix that cuBLASLt cannot read in place goes through the tile, some rows at a time.
-pub struct Pieces {
-    pub rows: Vec<Range<usize>>,
-    /// The tile starts with this much room for a piece's copy from the host. The decoded piece follows.
-    pub fetched_bytes: usize,
-    pub bytes: usize,
-}
-
-impl Pieces {
-    /// `width` and `depth` are padded, and `staged` says whether the step has a slot.
-    pub fn of(layout: &Layout, weight: WeightId, width: usize, depth: usize, staged: bool) -> Option<Self> {
-        let fetched = layout.is_offloaded(weight) && !staged;
-        let packed = layout.packing(weight) != Packing::DENSE;
-        if !fetched && !packed {
-            return None;
-        }
-        let row_bytes = depth * Element::Bf16.bytes();
-        let limit = if fetched { FETCHED_BYTES } else { UNPACKED_BYTES };
-        let rows: Vec<_> = cut(width, (width * row_bytes).div_ceil(limit), COLUMN_GROUP).collect();
-        let most = rows.iter().map(Range::len).max().unwrap_or(0);
-        let fetched_bytes =
-            if fetched { (most * layout.pitch_bytes(weight)).next_multiple_of(MATRIX_ALIGNMENT) } else { 0 };
-        let unpacked_bytes = if packed { most * row_bytes } else { 0 };
-        Some(Self { rows, fetched_bytes, bytes: fetched_bytes + unpacked_bytes })
-    }
+/// The runs in which such a matrix's `width` padded rows come.
+pub fn fetched_rows(layout: &Layout, weight: WeightId, width: usize) -> impl Iterator<Item = Range<usize>> {
+    cut(width, (width * layout.pitch_bytes(weight)).div_ceil(FETCHED_BYTES), COLUMN_GROUP)
 }
 
 /// The bytes that a plan needs of each part of the workspace.
 #[derive(Default)]
 struct Sizes {
     tile: usize,
+    arranged: usize,
     term: usize,
     slot: usize,
 }
@@ -67,11 +43,13 @@ impl Sizes {
                     }
                 }
                 StepKind::Linear(linear) => {
-                    let depth = plan.buffer(linear.input).width.next_multiple_of(COLUMN_GROUP);
-                    for part in &linear.parts {
-                        let width = part.width.next_multiple_of(COLUMN_GROUP);
-                        let pieces = Pieces::of(layout, part.weight, width, depth, step.slot.is_some());
-                        grow(&mut sizes.tile, pieces.map_or(0, |pieces| pieces.bytes));
+                    grow(&mut sizes.arranged, tiled::arranged_bytes(plan.rows(step), plan.buffer(linear.input).width));
+                    for part in
+                        linear.parts.iter().filter(|part| layout.is_offloaded(part.weight) && step.slot.is_none())
+                    {
+                        for rows in fetched_rows(layout, part.weight, part.width.next_multiple_of(COLUMN_GROUP)) {
+                            grow(&mut sizes.tile, rows.len() * layout.pitch_bytes(part.weight));
+                        }
                     }
                     if linear::adds_scaled_term(linear) {
                         grow(&mut sizes.term, plan.buffer(linear.out).bytes());
@@ -109,6 +87,8 @@ pub struct Workspace {
     pub gemm: Gemm,
     /// Room that any one step may use as it likes.
     pub tile: DeviceBuffer,
+    /// The input of a tiled product.
+    pub arranged: DeviceBuffer,
     /// For a step that [`linear::adds_scaled_term`].
     pub term: DeviceBuffer,
     slots: [DeviceBuffer; 2],
@@ -125,6 +105,7 @@ impl Workspace {
         Ok(Self {
             gemm: Gemm::new(device, Reduction::Never)?,
             tile: empty()?,
+            arranged: empty()?,
             term: empty()?,
             slots: [empty()?, empty()?],
             staged: Default::default(),
@@ -135,14 +116,15 @@ impl Workspace {
 
     /// All that it takes, once it is reserved for `plan`.
     pub fn bytes(plan: &Plan, layout: &Layout) -> usize {
-        let Sizes { tile, term, slot } = Sizes::of(plan, layout);
-        gemm::WORKSPACE_BYTES + tile + term + 2 * slot
+        let Sizes { tile, arranged, term, slot } = Sizes::of(plan, layout);
+        gemm::WORKSPACE_BYTES + tile + arranged + term + 2 * slot
     }
 
     pub fn reserve(&mut self, plan: &Plan, layout: &Layout) -> Result<(), Error> {
-        let Sizes { tile, term, slot } = Sizes::of(plan, layout);
+        let Sizes { tile, arranged, term, slot } = Sizes::of(plan, layout);
         self.filled_from = [0; 2];
         self.tile.reserve(tile, "a prompt chunk's workspace")?;
+        self.arranged.reserve(arranged, "a prompt chunk's workspace")?;
         self.term.reserve(term, "a prompt chunk's workspace")?;
         self.slots.iter_mut().try_for_each(|buffer| buffer.reserve(slot, "staging weights from the host"))?;
         // New memory is cleared on the main stream, and the copy stream must not overtake that.

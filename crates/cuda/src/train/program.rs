@@ -7,6 +7,7 @@ use soliton_plan::train::Verified;
 use super::arenas::Arenas;
 use super::kernels::{Kernels, heads};
 use super::sizes::Sizes;
+use crate::Options;
 use crate::Weights;
 use crate::device::Device;
 use crate::memory::DeviceBuffer;
@@ -30,7 +31,8 @@ pub struct Program {
 
 impl Program {
     pub fn load(device: &Device, plan: Verified, source: &dyn TensorSource, sizes: &Sizes) -> Result<Self, Error> {
-        let frozen = sizes.frozen.map(|_| Weights::load(device, &plan.graph, source, false)).transpose()?;
+        let plain = Options { pin: false, twelve_bits: Some(false), ..Options::default() };
+        let frozen = sizes.frozen.map(|_| Weights::load(device, &plan.graph, source, &plain)).transpose()?;
         let table = frozen.as_ref().map_or(Packing::DENSE, |frozen| frozen.packing(plan.table()));
         let buffer = |bytes| DeviceBuffer::zeroed(device, bytes, "a batch's activations");
         let turns = |rotary| DeviceBuffer::from_slice(device, &heads::turns(rotary, plan.target.sample_rows), "RoPE");

@@ -1,16 +1,21 @@
 //! The device memory that a plan needs. It is all allocated at the start.
 
+use std::ops::Range;
+
 use soliton_graph::{Home, Rotary, TensorSource, WeightId};
 use soliton_plan::train::{Op, Plan, Step};
-use soliton_plan::{Element, Error, PlanError};
+use soliton_plan::{COLUMN_GROUP, Element, Error, PlanError, cut};
 
 use super::arenas::Arenas;
 use super::inputs;
 use super::kernels::{self, PARTIALS, heads, norm, padded, recurrent};
 use crate::device::Device;
 use crate::prefill::gemm;
-use crate::prefill::workspace::Pieces;
+use crate::quant::Packing;
 use crate::weights::Layout;
+
+/// The most bf16 that a quantised matrix is decoded to at once. It holds each of an 8B model's layer matrices whole.
+const UNPACKED_BYTES: usize = 128 << 20;
 
 const WORD: usize = size_of::<u32>();
 
@@ -37,7 +42,8 @@ impl Sizes {
             let why = "some of its weights stay on the host, and training needs them all on the GPU";
             return Err(PlanError::Unsupported(why.into()).into());
         }
-        let layout = plan.parameter(plan.table()).is_none().then(|| Layout::of(graph, source)).transpose()?;
+        let layout =
+            plan.parameter(plan.table()).is_none().then(|| Layout::of(graph, source, Some(false))).transpose()?;
         let frozen = layout.as_ref().map(Layout::device_bytes);
         let work = plan.evaluate.iter().map(|step| work_bytes(device, plan, step)).max().unwrap_or(0);
         let tile = layout.map_or(0, |layout| tile_bytes(plan, &layout));
@@ -81,9 +87,16 @@ fn tile_bytes(plan: &Plan, layout: &Layout) -> usize {
         Op::Loss(loss) => vec![loss.weight],
         _ => vec![],
     };
-    let pieces = |weight| {
+    let bytes = |weight| {
         let spec = plan.graph.weight(weight);
-        Pieces::of(layout, weight, padded(spec.rows), padded(spec.columns), false)
+        let pieces = unpacked_rows(padded(spec.rows), padded(spec.columns));
+        pieces.map(|rows| rows.len() * padded(spec.columns) * Element::Bf16.bytes()).max()
     };
-    plan.evaluate.iter().flat_map(multiplied).filter_map(pieces).map(|pieces| pieces.bytes).max().unwrap_or(0)
+    let is_packed = |&weight: &_| layout.packing(weight) != Packing::DENSE;
+    plan.evaluate.iter().flat_map(multiplied).filter(is_packed).filter_map(bytes).max().unwrap_or(0)
+}
+
+/// The runs of rows in which a quantised matrix of this padded shape is decoded.
+pub fn unpacked_rows(width: usize, depth: usize) -> impl Iterator<Item = Range<usize>> {
+    cut(width, (width * depth * Element::Bf16.bytes()).div_ceil(UNPACKED_BYTES), COLUMN_GROUP)
 }

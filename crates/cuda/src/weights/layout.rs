@@ -1,7 +1,7 @@
 //! Where each weight lies, and in what shape.
 //!
 //! Matrices come first, in the order of their ids and with no gaps, so that the parts of a fused linear step
-//! are one matrix. They are row-major bf16, or blobs if quantised. Gains, biases and RoPE frequencies follow, as
+//! are one matrix. They are row-major bf16, or blobs if packed. Gains, biases and RoPE frequencies follow, as
 //! f32. Padding is zero. Matrices whose home is the host lie in host memory instead, in the same form and order.
 
 use std::ops::Range;
@@ -9,46 +9,48 @@ use std::ops::Range;
 use soliton_graph::{Format, Graph, Home, TensorSource, WeightId, WeightRole, WeightSpec};
 use soliton_plan::{COLUMN_GROUP, Error};
 
+use super::twelve;
 use crate::quant::{BLOB_COLUMNS, Packing, Weight};
 
 /// A dense matrix's pitch is a multiple of this many elements.
 const PITCH_MULTIPLE: usize = 32;
 
 /// Every matrix starts on a multiple of this many bytes.
-pub const MATRIX_ALIGNMENT: usize = 256;
+const MATRIX_ALIGNMENT: usize = 256;
 
 /// A weight's padded shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Shape {
+    /// Of the rows that cross the link.
     pub format: Format,
+    pub packing: Packing,
     pub rows: usize,
-    /// For a quantised matrix, an eighth of a group's bytes.
+    /// For a packed matrix, an eighth of a group's bytes.
     pub pitch_bytes: usize,
 }
 
 impl Shape {
-    pub fn of(spec: &WeightSpec, stored: Format) -> Self {
-        let rows = spec.rows.next_multiple_of(COLUMN_GROUP);
-        match spec.role {
-            WeightRole::Matrix if stored.is_quantised() => {
-                let group_bytes = spec.columns.div_ceil(BLOB_COLUMNS) * usize::from(Packing::of(stored).blob_bytes);
-                Self { format: stored, rows, pitch_bytes: group_bytes / COLUMN_GROUP }
-            }
-            WeightRole::Matrix => {
-                let pitch_bytes = Format::Bf16.row_bytes(spec.columns.next_multiple_of(PITCH_MULTIPLE));
-                Self { format: Format::Bf16, rows, pitch_bytes }
-            }
-            WeightRole::Gain | WeightRole::Bias => Self::vector(spec.columns),
+    pub fn of(spec: &WeightSpec, stored: Format, twelve_bits: bool) -> Self {
+        if spec.role != WeightRole::Matrix {
+            return Self::vector(spec.columns);
         }
+        let format = if stored.is_quantised() { stored } else { Format::Bf16 };
+        let packing = if twelve_bits { Packing::TWELVE } else { Packing::of(format) };
+        let pitch_bytes = match packing {
+            Packing::DENSE => format.row_bytes(spec.columns.next_multiple_of(PITCH_MULTIPLE)),
+            packed => spec.columns.div_ceil(BLOB_COLUMNS) * usize::from(packed.blob_bytes) / COLUMN_GROUP,
+        };
+        Self { format, packing, rows: spec.rows.next_multiple_of(COLUMN_GROUP), pitch_bytes }
     }
 
     fn vector(length: usize) -> Self {
-        Self { format: Format::F32, rows: 1, pitch_bytes: Format::F32.row_bytes(length.next_multiple_of(COLUMN_GROUP)) }
+        let pitch_bytes = Format::F32.row_bytes(length.next_multiple_of(COLUMN_GROUP));
+        Self { format: Format::F32, packing: Packing::DENSE, rows: 1, pitch_bytes }
     }
 
     pub fn at(self, address: u64) -> Weight {
         let group_bytes = u32::try_from(COLUMN_GROUP * self.pitch_bytes).expect("a config's widths are bounded");
-        Weight { address, group_bytes, format: Packing::of(self.format).id.into() }
+        Weight { address, group_bytes, format: self.packing.id.into() }
     }
 
     fn bytes(self) -> usize {
@@ -73,10 +75,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn of(graph: &Graph, source: &dyn TensorSource) -> Result<Self, Error> {
+    /// `twelve_bits` is [`Options::twelve_bits`](crate::Options::twelve_bits).
+    pub fn of(graph: &Graph, source: &dyn TensorSource, twelve_bits: Option<bool>) -> Result<Self, Error> {
+        let twelve_bits = twelve::applies(graph, source, twelve_bits)?;
         let mut shapes = vec![Shape::vector(0); graph.slot_count()];
         for (slot, spec) in graph.slots() {
-            shapes[slot.index()] = Shape::of(spec, source.format(spec)?);
+            shapes[slot.index()] = Shape::of(spec, source.format(spec)?, twelve_bits);
         }
         let is_matrix = |index: usize| graph.weight(WeightId::from_index(index)).role == WeightRole::Matrix;
         let mut order: Vec<_> = (0..shapes.len()).collect();
@@ -127,18 +131,18 @@ impl Layout {
     }
 
     pub fn packing(&self, weight: WeightId) -> Packing {
-        Packing::of(self.shapes[weight.index()].format)
+        self.shapes[weight.index()].packing
     }
 
     /// A copy of a matrix, or of some of its groups.
     pub fn matrix_at(&self, weight: WeightId, address: u64) -> Weight {
         self.shapes[weight.index()].at(address)
     }
-}
 
-/// The bytes that each weight takes on the device.
-pub fn bytes(graph: &Graph, source: &dyn TensorSource) -> Result<Vec<u64>, Error> {
-    Ok(Layout::of(graph, source)?.shapes.iter().map(|shape| shape.bytes() as u64).collect())
+    /// The bytes that each weight takes on the device.
+    pub fn weight_bytes(&self) -> Vec<u64> {
+        self.shapes.iter().map(|shape| shape.bytes() as u64).collect()
+    }
 }
 
 #[cfg(test)]
@@ -154,9 +158,9 @@ mod tests {
         graph.linear(x, Scope::root().get("q"), 20, true);
         graph.linear(x, Scope::root().get("k"), 4, true);
         let source = RandomWeights { seed: 1, format: Format::F16 };
-        let layout = Layout::of(&graph, &source).unwrap();
+        let layout = Layout::of(&graph, &source, None).unwrap();
         assert_eq!(layout.weights, [0, 16 * 128, 48 * 128, 40 * 128, 48 * 128 + 24 * 4]);
-        assert_eq!(layout.bytes as u64, bytes(&graph, &source).unwrap().iter().sum());
+        assert_eq!(layout.bytes as u64, layout.weight_bytes().iter().sum());
     }
 
     #[test]
@@ -170,7 +174,7 @@ mod tests {
         for weight in [a, c] {
             graph.set_home(weight, Home::Host { helped_in_decode: false, helped_in_prefill: false });
         }
-        let layout = Layout::of(&graph, &RandomWeights { seed: 1, format: Format::F16 }).unwrap();
+        let layout = Layout::of(&graph, &RandomWeights { seed: 1, format: Format::F16 }, None).unwrap();
         assert_eq!((layout.bytes, layout.host_range(a), layout.host_range(c)), (1024, 0..512, 512..1024));
         assert!(layout.are_one_dense_matrix(a, c) && !layout.are_one_dense_matrix(embed, c));
         assert!(layout.are_one_dense_matrix(embed, b));

@@ -1,6 +1,7 @@
 //! A model's weights on the device, in one allocation that decode and prefill share.
 
 mod layout;
+pub mod twelve;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,8 +11,10 @@ use std::thread;
 use soliton_graph::{Format, Graph, RotaryId, Tensor, TensorSource, WeightId};
 use soliton_plan::{COLUMN_GROUP, Error};
 
+pub use self::layout::Layout;
 use self::layout::Shape;
-pub use self::layout::{Layout, MATRIX_ALIGNMENT, bytes};
+use self::twelve::Packer;
+use crate::Options;
 use crate::device::{Device, Event};
 use crate::memory::{DeviceBuffer, HostBuffer};
 use crate::offloaded::Offloaded;
@@ -28,9 +31,12 @@ const MAX_THREADS: usize = 8;
 const BYTES_PER_THREAD: usize = 2 << 20;
 
 impl Shape {
-    /// How rows cross the link: finished, or if quantised as the file has them, for the device to pack.
+    /// How rows cross the link: finished, or for the device to pack, as the file has them or as bf16 in whole pieces.
     fn staged(self, columns: usize) -> Self {
-        if self.format.is_quantised() { Self { pitch_bytes: self.format.row_bytes(columns), ..self } } else { self }
+        match self.packing {
+            Packing::DENSE => self,
+            _ => Self { pitch_bytes: self.format.row_bytes(columns.next_multiple_of(COLUMN_GROUP)), ..self },
+        }
     }
 
     /// The rows in one copy: whole groups.
@@ -44,16 +50,27 @@ pub struct Weights {
     host: Option<Offloaded>,
     layout: Layout,
     converters: HashMap<Packing, Converter>,
+    /// What blobs of 12 bits point into.
+    _patches: Vec<DeviceBuffer>,
     identity: u64,
 }
 
 impl Weights {
-    pub(crate) fn load(device: &Device, graph: &Graph, source: &dyn TensorSource, pin: bool) -> Result<Self, Error> {
+    pub(crate) fn load(
+        device: &Device,
+        graph: &Graph,
+        source: &dyn TensorSource,
+        options: &Options,
+    ) -> Result<Self, Error> {
         static LOADED: AtomicU64 = AtomicU64::new(1);
-        let layout = Layout::of(graph, source)?;
-        let packings = layout.shapes.iter().map(|shape| Packing::of(shape.format));
-        let packed = packings.filter(|&packing| packing != Packing::DENSE);
-        device.load_side_by_side(packed.map(Packing::converter_source))?;
+        let layout = Layout::of(graph, source, options.twelve_bits)?;
+        let quantised = layout.shapes.iter().filter(|shape| shape.format.is_quantised());
+        device.load_side_by_side(quantised.map(|shape| shape.packing.converter_source()))?;
+        let twelve_bits = layout.shapes.iter().any(|shape| shape.packing == Packing::TWELVE);
+        if options.twelve_bits == Some(true) && !twelve_bits {
+            tracing::warn!("nothing is compressed: 12 bits are for models with no experts and no quantised matrix");
+        }
+        let mut packer = twelve_bits.then(|| Packer::new(device)).transpose()?;
         let memory = DeviceBuffer::zeroed(device, layout.bytes, "the model's weights")?;
         let mut host = (layout.host_bytes > 0).then(|| Offloaded::zeroed(device, layout.host_bytes)).transpose()?;
         let staged = graph.slots().map(|(slot, spec)| layout.shapes[slot.index()].staged(spec.columns));
@@ -69,7 +86,7 @@ impl Weights {
             let offset = layout.weights[index];
             let tensor = source.tensor(spec)?;
             let staged = shape.staged(spec.columns);
-            let packing = Packing::of(shape.format);
+            let packing = shape.packing;
             let mut offloaded =
                 host.as_mut().filter(|_| layout.offloaded[index]).map(|host| &mut host.bytes_mut()[offset..]);
             if let (Some(offloaded), Packing::DENSE) = (&mut offloaded, packing) {
@@ -86,10 +103,7 @@ impl Weights {
                 if packing == Packing::DENSE {
                     memory.write(offset + first * shape.pitch_bytes, bytes)?;
                 } else {
-                    let converter = match converters.entry(packing) {
-                        Entry::Occupied(known) => known.into_mut(),
-                        Entry::Vacant(vacant) => vacant.insert(Converter::load(device, packing)?),
-                    };
+                    packer.as_mut().map_or(Ok(()), Packer::settle)?;
                     // The device packs an offloaded matrix too, and hands it back.
                     let start = first * shape.pitch_bytes;
                     let length = count.next_multiple_of(COLUMN_GROUP) * shape.pitch_bytes;
@@ -100,34 +114,63 @@ impl Weights {
                         weight.address = blobs.address();
                     }
                     blocks.write(0, bytes)?;
-                    // SAFETY: `blocks` has just been given these rows, and their zeroed destination has room for them.
-                    unsafe { converter.pack(blocks.address(), Rows { weight, count, columns: spec.columns })? };
+                    let rows = Rows { weight, count, columns: spec.columns };
+                    if let Some(packer) = &mut packer {
+                        // SAFETY: `blocks` has just been given these rows, and keeps them until they have settled.
+                        unsafe { packer.pack(blocks.address(), rows)? };
+                    } else {
+                        let converter = match converters.entry(packing) {
+                            Entry::Occupied(known) => known.into_mut(),
+                            Entry::Vacant(vacant) => vacant.insert(Converter::load(device, packing)?),
+                        };
+                        // SAFETY: `blocks` has just been given these rows, and their zeroed destination has room.
+                        unsafe { converter.pack(blocks.address(), rows)? };
+                    }
                     if let Some(offloaded) = &mut offloaded {
+                        packer.as_mut().map_or(Ok(()), Packer::settle)?;
                         blobs.read_into(0, &mut offloaded[start..][..length])?;
                     }
                 }
                 *copied = Some(Event::record(device)?);
             }
         }
+        let patches = packer.map(Packer::finish).transpose()?.unwrap_or_default();
         for (rotary, &offset) in graph.rotaries().iter().zip(&layout.rotaries) {
             memory.write(offset, &rotary.frequencies)?;
         }
         device.synchronize()?;
         if let Some(host) = &mut host {
-            let refusal =
-                if pin { host.pin().err().map(|_| "the driver refused") } else { Some("pinning is turned off") };
+            let refusal = if options.pin {
+                host.pin().err().map(|_| "the driver refused")
+            } else {
+                Some("pinning is turned off")
+            };
             if let Some(why) = refusal {
                 tracing::warn!(
                     "the host's weights are not pinned ({why}), so they are staged through small buffers, which is slower"
                 );
             }
         }
-        Ok(Self { memory, host, layout, converters, identity: LOADED.fetch_add(1, Ordering::Relaxed) })
+        Ok(Self {
+            memory,
+            host,
+            layout,
+            converters,
+            _patches: patches,
+            identity: LOADED.fetch_add(1, Ordering::Relaxed),
+        })
     }
 
     /// The layout with no memory behind it: enough to build a program, which must not run with it.
     pub(crate) fn outline(device: &Device, layout: Layout) -> Self {
-        Self { memory: DeviceBuffer::none(device), host: None, layout, converters: HashMap::new(), identity: 0 }
+        Self {
+            memory: DeviceBuffer::none(device),
+            host: None,
+            layout,
+            converters: HashMap::new(),
+            _patches: Vec::new(),
+            identity: 0,
+        }
     }
 
     pub(crate) fn layout(&self) -> &Layout {
@@ -173,7 +216,7 @@ impl Weights {
     /// A kernel's `FORMATS` for these matrices. Vectors are the only f32.
     pub(crate) fn formats(&self) -> usize {
         let matrices = self.layout.shapes.iter().filter(|shape| shape.format != Format::F32);
-        matrices.fold(0, |bits, shape| bits | Packing::of(shape.format).bit())
+        matrices.fold(0, |bits, shape| bits | shape.packing.bit())
     }
 
     pub(crate) fn frequencies(&self, rotary: RotaryId) -> u64 {
@@ -226,7 +269,7 @@ mod tests {
             let tensor = RandomWeights { seed: 1, format }.tensor(&spec).unwrap();
             let mut out = [0xFF; 2 * 64];
             let mut row = [0.0; 32];
-            convert(&tensor, 3, Shape::of(&spec, format), &mut out);
+            convert(&tensor, 3, Shape::of(&spec, format, false), &mut out);
             Format::Bf16.decode(&out[64..], &mut row);
             assert!(row.iter().zip(tensor.decode_row(4)).all(|(got, want)| (got - want).abs() <= want.abs() / 256.0));
             assert_eq!(row[3..], [0.0; 29]);

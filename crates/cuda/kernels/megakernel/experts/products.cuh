@@ -9,10 +9,11 @@ constexpr u32 STEP_SEGMENTS = 4;
 
 // What a warp does with a segment. Past the tile's last, every field is 0.
 struct SegmentJob {
+  static constexpr u32 RESULT_BYTES = 8 * sizeof(float2);
   u32 bits;
 
   DEVICE static SegmentJob of(u32 within, bool continues, u32 choices, u32 result) {
-    return {within | u32(continues) << 2 | ((1 << choices) - 1) << 3 | result << 11};
+    return {within | u32(continues) << 2 | ((1 << choices) - 1) << 3 | result * RESULT_BYTES << 16};
   }
   // Whether the warp's first or second unit is within the depth.
   DEVICE bool has_unit(u32 unit) const { return bits & 1 << unit; }
@@ -20,52 +21,80 @@ struct SegmentJob {
   DEVICE bool continues() const { return bits & 4; }
   DEVICE bool has_choice(u32 choice) const { return bits & 8 << choice; }
   DEVICE bool exists() const { return has_choice(0); }
-  // Its first choice's.
-  DEVICE u32 result() const { return bits >> 11; }
+  // Where its first choice's result lies among a warp's.
+  DEVICE u32 result_offset() const { return bits >> 16; }
+};
+
+// Divides numbers below 2^16 by one that is too.
+struct Divisor {
+  u32 value, inverse;
+
+  DEVICE explicit Divisor(u32 value) : value(value), inverse(0x7fffffff / value + 1) {}
+  // Leaves the quotient in `n`.
+  DEVICE u32 remainder(u32& n) const {
+    u32 whole = n;
+    n = __umulhi(2 * n, inverse);
+    return whole - n * value;
+  }
 };
 
 // A thread's pieces of the inputs for one step. Each is replaced by the next step's as soon as it has been used. The
-// four lanes that share a column of the product each follow one segment of a step, and tell the others of it.
+// four lanes that share a column of the product each follow one segment of a step, and tell the others of it. That
+// takes no branch, so it fills the waits of the products.
 struct Gather {
   // The rows that lie together in an input.
   static constexpr u32 TALL = ROWS == 1 ? 1 : 8;
-  const ExpertTile& tile;
+  static_assert(TILE_RESULTS <= 32, "a lane keeps one entry of a tile");
   u32 thread = thread_id();
   const uint4* input;
-  u32 depth, padded_depth;
-  u32 chosen;  // or 0 if a row's choices share their input
+  u32 depth, room, count;
+  Divisor segments, pairs;
+  // Lane i has where the tile's i'th entry has its input, and the first entry and the size of its i'th visit, if any.
+  u32 entry_start, visit_bits;
   // The lane's segment, and where its units lie.
-  u32 place, pair = 0, column = 0;
+  u32 index = thread % 4;
   SegmentJob job;
   u32 sources[2];
   uint4 x[STEP_SEGMENTS][2] = {};
 
-  DEVICE Gather(const Context& c, const ExpertTile& tile) : tile(tile), place(tile.first) {
+  DEVICE Gather(const Context& c, const ExpertTile& tile)
+      : depth(c.task.routed.depth), room(tile.room), segments(div_up(depth, SEGMENT_COLUMNS)), pairs(tile.pairs) {
     const Routed& op = c.task.routed;
     input = reinterpret_cast<const uint4*>(c.params.scratch + op.input) + thread % 4;
-    depth = op.depth;
-    padded_depth = div_up(depth, SEGMENT_COLUMNS) * SEGMENT_COLUMNS;
-    chosen = op.combines ? op.routing.chosen : 0;
-    advance(thread % 4);
+    u32 lane = thread % 32;
+    u32 place = min(tile.first + lane, tile.end - 1);
+    Entry entry = shared().experts.entries[place];
+    u32 row = op.combines ? entry.row() * op.routing.chosen + (ROWS == 1 ? place : entry.index()) : entry.row();
+    entry_start = row / TALL * TALL * (depth / 8) + row % TALL * 4;
+
+    u32 firsts = __ballot_sync(FULL_WARP, tile.first + lane < tile.end && !entry.before());
+    u32 first = ROWS == 1 ? lane : 0;
+#pragma unroll
+    for (u32 step = 16; step && ROWS > 1; step /= 2)
+      if (u32(__popc(firsts << (32 - first - step))) <= lane) first += step;
+    u32 size = ROWS == 1 ? 1 : __shfl_sync(FULL_WARP, entry.size(), first);
+    visit_bits = first | size << 5;
+    count = __popc(firsts) * pairs.value * segments.value;
+    locate();
   }
 
-  DEVICE Entry entry_at(u32 at) const { return shared().experts.entries[min(at, tile.end - 1)]; }
+  // Returns whether there is another step.
+  DEVICE bool advance() {
+    index += STEP_SEGMENTS;
+    locate();
+    return index / STEP_SEGMENTS * STEP_SEGMENTS < count;
+  }
 
-  DEVICE void advance(u32 segments) {
-#pragma unroll 1
-    for (column += segments * SEGMENT_COLUMNS; column >= padded_depth; column -= padded_depth) {
-      if (++pair < tile.pairs) continue;
-      pair = 0;
-      place += entry_at(place).size();
-    }
-    __syncwarp();
-
-    // Spare columns of the product repeat the last choice.
-    u32 size = entry_at(place).size();
-    u32 own = min(place + min(thread % 32 / 4, size - 1), tile.end - 1);
-    Entry entry = entry_at(own);
-    u32 row = chosen ? entry.row() * chosen + (ROWS == 1 ? own : entry.index()) : entry.row();
-    u32 start = row / TALL * TALL * (depth / 8) + row % TALL * 4;
+  DEVICE void locate() {
+    u32 visit = min(index, count - 1);
+    u32 column = segments.remainder(visit) * SEGMENT_COLUMNS;
+    u32 pair = pairs.remainder(visit);
+    u32 bits = __shfl_sync(FULL_WARP, visit_bits, visit);
+    u32 first = bits % 32;
+    u32 size = bits / 32;
+    // Spare columns of the product repeat the visit's first choice.
+    u32 choice = thread % 32 / 4;
+    u32 start = __shfl_sync(FULL_WARP, entry_start, ROWS > 1 && choice < size ? first + choice : first);
     u32 within = 0;
 #pragma unroll
     for (u32 unit = 0; unit < 2; unit++) {
@@ -74,13 +103,11 @@ struct Gather {
       sources[unit] = start + (at < depth ? at * TALL / 8 : 0);
       within |= u32(at < depth) << unit;
     }
-    u32 result = pair * tile.room + place - tile.first;
-    job = place < tile.end ? SegmentJob::of(within, column != 0, size, result) : SegmentJob{};
+    job.bits = SegmentJob::of(within, column != 0, size, pair * room + first).bits & -u32(index < count);
   }
 
   DEVICE void load(u32 segment, u32 unit, bool wanted) {
-    u32 source = __shfl_sync(FULL_WARP, sources[unit], segment, 4);
-    if (wanted) x[segment][unit] = input[source];
+    load_if(x[segment][unit], input, __shfl_sync(FULL_WARP, sources[unit], segment, 4), wanted);
   }
 };
 
@@ -117,14 +144,16 @@ DEVICE void multiply_segments(float (&sum)[4], Gather& in, SegmentJob own_job, b
   Pages::release_slot(in.thread % 32, slot);
 
   u32 choice = 2 * (in.thread % 4);
-  float2* results = &shared().work.routed.sums[in.thread / 32][8 * choice + in.thread % 32 / 4];
+  char* results = reinterpret_cast<char*>(&shared().work.routed.sums[in.thread / 32][8 * choice + in.thread % 32 / 4]);
 #pragma unroll
   for (u32 i = 0; i < COUNT; i++) {
 #pragma unroll
     for (u32 j = 0; j < 4; j++) sum[j] = jobs[i].continues() ? sum[j] + parts[i][j] : parts[i][j];
-    float2* own = results + 8 * jobs[i].result();
-    if (jobs[i].has_choice(choice)) own[0] = {sum[0], sum[2]};
-    if (ROWS > 1 && jobs[i].has_choice(choice + 1)) own[8] = {sum[1], sum[3]};
+    // Pairs would first have to be moved into adjacent registers.
+    volatile float* own = reinterpret_cast<float*>(results + jobs[i].result_offset());
+#pragma unroll
+    for (u32 j = 0; j < 4; j++)
+      if ((ROWS > 1 || j % 2 == 0) && jobs[i].has_choice(choice + j % 2)) own[j % 2 * 16 + j / 2] = sum[j];
   }
   if constexpr (FIRST + COUNT < STEP_SEGMENTS) multiply_segments<F, FIRST + COUNT>(sum, in, own_job, more, pages);
 }
@@ -136,8 +165,7 @@ DEVICE void multiply_tile(Gather& in, Pages& pages) {
 #pragma unroll 1
   for (bool more = true; more;) {
     SegmentJob job = in.job;
-    in.advance(STEP_SEGMENTS);
-    more = __any_sync(FULL_WARP, in.job.exists());
+    more = in.advance();
     multiply_segments<F>(sum, in, job, more, pages);
   }
 }

@@ -6,22 +6,24 @@
 constexpr u32 PAIRS = TILE_GROUPS / 2;
 
 // Slices of the input that a warp holds or has under way: as many as its 168 registers allow.
-constexpr u32 SLICES = ROWS <= 8 || (ROWS <= 32 && !HAS_BLOBS && __CUDA_ARCH__ < 1000) ? 2 : 1;
+constexpr u32 SLICES = ROWS <= 8 || (ROWS <= 32 && (!HAS_BLOBS || TWELVE_BITS) && __CUDA_ARCH__ < 1000) ? 2 : 1;
+
+// With one slice of many rows, each piece is replaced by the next slice's as soon as it has been used.
+constexpr bool REFILLS = SLICES == 1 && ROWS >= 32;
 
 // A thread's place in the depth. Inputs and weights are zero from the depth up to a multiple of 8.
 struct Input {
   static constexpr u32 TALL = 8;  // the rows that lie together
-  const char* scratch;
-  u32 first, pitch;  // the bytes to the thread's piece of the first unit, and to the next octet
-  int rows;          // these two count from that piece
+  const uint4* first;             // the thread's piece of the first unit
+  u32 pitch;                      // in pieces, to the next octet
+  int rows;                       // these two count from that piece
   u32 depth;
 
   DEVICE explicit Input(const Context& c) {
     const Linear& op = c.task.linear;
     u32 column = 32 * warp_id() + 8 * (lane_id() % 4);
-    scratch = c.params.scratch;
-    first = op.input.offset + 16 * thread_id();
-    pitch = 8 * op.input.pitch;
+    first = c.row_of<uint4>(op.input, 0) + thread_id();
+    pitch = op.input.pitch / 2;
     rows = c.params.row_count - lane_id() / 4;
     depth = op.depth - min(column, op.depth);
   }
@@ -32,43 +34,60 @@ struct Slice {
   uint4 x[UNITS][OCTETS];
 
   // Past 8 rows, those beyond the batch's end are read too. They hold anything, and their sums are dropped.
+  // Past the depth a piece keeps what it had, which meets weights of zero.
+  DEVICE void load(const Input& in, u32 column, u32 unit, int octet) {
+    bool wanted = column + unit * 32 * WARPS < in.depth && (ROWS != 8 || 8 * octet < in.rows);
+    load_if(x[unit][octet], in.first + unit * 4 * WARPS * Input::TALL, column + octet * in.pitch, wanted);
+  }
+
   DEVICE void load(const Input& in, u32 column) {
+    *this = {};
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-      const uint4* from =
-          reinterpret_cast<const uint4*>(in.scratch + (in.first + 2 * Input::TALL * column + octet * in.pitch));
-#pragma unroll
-      for (u32 unit = 0; unit < UNITS; unit++) {
-        x[unit][octet] = uint4{};
-        if (column + unit * 32 * WARPS < in.depth && (ROWS != 8 || 8 * octet < in.rows))
-          x[unit][octet] = from[unit * 4 * WARPS * Input::TALL];
-      }
-    }
+    for (u32 i = 0; i < OCTETS * UNITS; i++) load(in, column, i % UNITS, i / UNITS);
   }
 };
 
 using Sums = float[PAIRS][OCTETS][4];
 
 // Multiplies COUNT pairs from FIRST on, in one run of code. A lone last group is paired with itself.
-template <class F, u32 FIRST, u32 COUNT>
-DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const char*& page, u32 groups,
-                           const Reach& r) {
+// With REFILLS they are all of the tile's, and `refill(unit, octet)` follows a piece's last use.
+template <class F, u32 FIRST, u32 COUNT, class Refill>
+DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const char*& page, u32 groups, const Reach& r,
+                           Refill refill) {
   constexpr u32 PITCH = Reader<F>::PITCH;
   constexpr u32 PAGE_GROUPS = page_groups(PITCH);
   constexpr u32 END = 2 * (FIRST + COUNT);
+  u32 slots[2 * COUNT] = {};
   const char* starts[2 * COUNT];
   Reader<F> readers[2 * COUNT];
 #pragma unroll
   for (u32 i = 0; i < 2 * COUNT; i++) {
     u32 group = 2 * FIRST + i;
     bool present = i + 1 < 2 * COUNT || group < groups;
-    if (group % PAGE_GROUPS == 0 && present) page = shared().pages[pages.take()];
+    if (group % PAGE_GROUPS == 0 && present) page = shared().pages[slots[i] = pages.take()];
     starts[i] = page + (present ? group : group - 1) % PAGE_GROUPS * PITCH;
   }
 #pragma unroll
   for (u32 i = 0; i < 2 * COUNT; i++) readers[i].open(starts[i], r);
 #pragma unroll
-  for (u32 unit = 0; unit < UNITS; unit++)
+  for (u32 unit = 0; unit < UNITS && REFILLS; unit++) {
+    uint4 w[2 * COUNT];
+#pragma unroll
+    for (u32 i = 0; i < 2 * COUNT; i++) w[i] = readers[i].piece(unit, r);
+#pragma unroll
+    for (u32 octet = 0; octet < OCTETS; octet++) {
+      uint4 x = slice.x[unit][octet];
+#pragma unroll
+      for (u32 i = 0; i < 2 * COUNT; i += 2)
+        mma(sums[i / 2][octet], {w[i].x, w[i + 1].x, w[i].y, w[i + 1].y}, x.x, x.y);
+#pragma unroll
+      for (u32 i = 0; i < 2 * COUNT; i += 2)
+        mma(sums[i / 2][octet], {w[i].z, w[i + 1].z, w[i].w, w[i + 1].w}, x.z, x.w);
+      refill(unit, octet);
+    }
+  }
+#pragma unroll
+  for (u32 unit = 0; unit < UNITS && !REFILLS; unit++)
 #pragma unroll
     for (u32 pair = 0; pair < COUNT; pair++) {
       uint4 a = readers[2 * pair].piece(unit, r);
@@ -80,7 +99,10 @@ DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const c
       for (u32 octet = 0; octet < OCTETS; octet++)
         mma(sums[FIRST + pair][octet], {a.z, b.z, a.w, b.w}, slice.x[unit][octet].z, slice.x[unit][octet].w);
     }
-  if (END % PAGE_GROUPS == 0 || END >= groups)
+#pragma unroll
+  for (u32 i = 0; i < 2 * COUNT && REFILLS; i += PAGE_GROUPS)
+    if (i + 1 < 2 * COUNT || i < groups) Pages::release_slot(r.thread % 32, slots[i]);
+  if (!REFILLS && (END % PAGE_GROUPS == 0 || END >= groups))
     pages.release(r.thread % 32, div_up(min(END, groups), PAGE_GROUPS) - 2 * FIRST / PAGE_GROUPS);
 }
 
@@ -89,10 +111,21 @@ DEVICE void multiply(Sums& sums, const Slice& slice, Pages& pages, const char* p
   // Two pairs are decoded together, so that one's arithmetic fills the other's waits. It gains 2%, and with many
   // formats it would double the time to compile.
   constexpr u32 COUNT = Reader<F>::PITCH != group_pitch(0) && ROWS <= 16 && count_bits(FORMATS) <= 3 ? 2 : 1;
-  if (COUNT > 1 && groups <= 2 * FIRST + 2) return multiply_pairs<F, FIRST, 1>(sums, slice, pages, page, groups, r);
-  multiply_pairs<F, FIRST, COUNT>(sums, slice, pages, page, groups, r);
+  auto none = [](u32, u32) {};
+  if (COUNT > 1 && groups <= 2 * FIRST + 2)
+    return multiply_pairs<F, FIRST, 1>(sums, slice, pages, page, groups, r, none);
+  multiply_pairs<F, FIRST, COUNT>(sums, slice, pages, page, groups, r, none);
   if constexpr (FIRST + COUNT < PAIRS)
     if (groups > 2 * (FIRST + COUNT)) multiply<F, FIRST + COUNT>(sums, slice, pages, page, groups, r);
+}
+
+template <class F, u32 COUNT = PAIRS, class Refill>
+DEVICE void multiply_and_refill(Sums& sums, const Slice& slice, Pages& pages, u32 groups, const Reach& r,
+                                Refill refill) {
+  if constexpr (COUNT > 1)
+    if (groups <= 2 * (COUNT - 1)) return multiply_and_refill<F, COUNT - 1>(sums, slice, pages, groups, r, refill);
+  const char* page = nullptr;
+  multiply_pairs<F, 0, COUNT>(sums, slice, pages, page, groups, r, refill);
 }
 
 // Adds up the warps' sums through shared memory, an octet at a time. `again` says that it is in use.
@@ -135,7 +168,7 @@ DEVICE bool run_linear(const Context& c, Pages& pages) {
     if (ROWS <= 8 && writes) outputs.locate(c, tile);
     if (!again && !await(c)) return false;
 #pragma unroll
-    for (u32 i = 0; i + 1 < SLICES; i++)
+    for (u32 i = 0; i + 1 < SLICES + REFILLS; i++)
       if (i == 0 || i * PAGE_COLUMNS < depth) slices[i].load(in, i * PAGE_COLUMNS);
     if (!again) scales = input_scales(c, c.task.linear, warp_id());
     if (ROWS <= 8 && writes) outputs.load_operands(c);
@@ -145,10 +178,15 @@ DEVICE bool run_linear(const Context& c, Pages& pages) {
       u32 thread = thread_id();
 #pragma unroll 1
       for (u32 column = 0;; column += PAGE_COLUMNS) {
-        if (ROWS == 64) in = Input(c);  // it has no registers to stay in
-        if (SLICES == 1 || column + (SLICES - 1) * PAGE_COLUMNS < depth)
-          slices[SLICES - 1].load(in, column + (SLICES - 1) * PAGE_COLUMNS);
-        multiply<decltype(format)>(sums, slices[0], pages, nullptr, tile.count, {thread, int(in.depth - column)});
+        Reach r{thread, int(in.depth - column)};
+        if constexpr (REFILLS) {
+          auto refill = [&](u32 unit, u32 octet) { slices[0].load(in, column + PAGE_COLUMNS, unit, octet); };
+          multiply_and_refill<decltype(format)>(sums, slices[0], pages, tile.count, r, refill);
+        } else {
+          if (SLICES == 1 || column + (SLICES - 1) * PAGE_COLUMNS < depth)
+            slices[SLICES - 1].load(in, column + (SLICES - 1) * PAGE_COLUMNS);
+          multiply<decltype(format)>(sums, slices[0], pages, nullptr, tile.count, r);
+        }
         if (column + PAGE_COLUMNS >= depth) break;
 #pragma unroll
         for (u32 i = 1; i < SLICES; i++) slices[i - 1] = slices[i];

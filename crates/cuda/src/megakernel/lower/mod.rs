@@ -201,6 +201,7 @@ impl Lowering<'_> {
         let shape = delta.shape;
         let query_column = shape.key_head(head) * shape.key_dim;
         let first = head * shape.value_dim;
+        let is_last = delta.recurrence.index() + 1 == self.plan.graph.recurrences().len();
         let before = first * state::memory_pitch(shape) * size_of::<f32>();
         task::Recurrent {
             vectors: [delta.log_rate, delta.step_bias].map(|vector| self.weights.address(vector)),
@@ -210,6 +211,7 @@ impl Lowering<'_> {
             key_column: (shape.key_column() + query_column) as u32,
             value_column: (shape.value_column() + first) as u32,
             head: head as u32,
+            next_layer: if is_last { 0 } else { state::recurrence_bytes(shape) as u64 },
             key_dim: shape.key_dim as u32,
             value_dim: shape.value_dim as u32,
             eps: Recurrence::NORM_EPS,

@@ -29,7 +29,7 @@ pub struct Tuning {
 impl Tuning {
     pub fn of(arch: Arch, dim: usize) -> Self {
         let (tiles, ragged) = (dim.div_ceil(TILE_DIMS).next_power_of_two(), !dim.is_multiple_of(COLUMN_GROUP));
-        let warpgroups = arch.sm == 90 && !arch.portable && tiles <= 2;
+        let warpgroups = arch.has_warpgroups() && tiles <= 2;
         let (stream_rows, groups, blocks, key_slices) = match tiles {
             1 if warpgroups => (64, [2, 2, 1], [2, 2, 3], 1),
             1 => (64, [2, 1, 1], [2, 3, 2], 1),

@@ -8,11 +8,11 @@ use soliton_plan::{Element, Error};
 
 use crate::prefill::gemm::{Product, Scales, Transposed};
 use crate::prefill::kernels::{Bias, Extent, Matrix};
-use crate::prefill::workspace::Pieces;
 use crate::quant;
 use crate::train::kernels::{PARTIALS, padded};
 use crate::train::parameters::SumRows;
 use crate::train::run::Run;
+use crate::train::sizes::unpacked_rows;
 
 /// Rows that a product reads or writes.
 #[derive(Clone, Copy)]
@@ -173,13 +173,11 @@ impl Run<'_> {
             return visit(self, 0..width, program.arenas.rounded(parameter));
         }
         let frozen = program.frozen();
-        let Some((converter, pieces)) =
-            frozen.converter(weight).zip(Pieces::of(frozen.layout(), weight, width, depth, false))
-        else {
+        let Some(converter) = frozen.converter(weight) else {
             let pitch = frozen.pitch_bytes(weight) / Element::Bf16.bytes();
             return visit(self, 0..width, Matrix { address: frozen.address(weight), pitch: pitch as u64 });
         };
-        for rows in pieces.rows {
+        for rows in unpacked_rows(width, depth) {
             let piece =
                 quant::Rows { weight: frozen.matrix(weight).below(rows.start), count: rows.len(), columns: depth };
             // SAFETY: the tile was sized for these pieces, which are whole groups of the weight.

@@ -87,7 +87,10 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     let tokens = prompt + 1 + new + draft_tokens;
     let longest = args.turn.max(args.behind).map_or(0, |long| (long + 1).max(4));
     let context = args.model.context.unwrap_or(tokens.max(longest));
-    ensure!(longest <= context, "--turn and --behind need a context of {longest}, and it is {context}; raise --context");
+    ensure!(
+        longest <= context,
+        "--turn and --behind need a context of {longest}, and it is {context}; raise --context"
+    );
     ensure!(
         tokens <= context,
         "--prompt and --new make {tokens} tokens, more than the context of {context}; raise --context"

@@ -58,6 +58,9 @@ pub struct ModelFlags {
     /// Quantise while loading: q8_0, q4_0 or q4_k_m
     #[arg(long, help_heading = "Model")]
     quant: Option<Quant>,
+    /// Whether a GPU holds bf16 matrices in 12 bits; changes no result
+    #[arg(long, default_value = "auto", help_heading = "Model")]
+    compress: Choice,
     /// The KV cache's format: bf16, or q8 for about half the memory
     #[arg(long, value_name = "FORMAT", default_value = "bf16", help_heading = "Model")]
     kv_cache: KvCache,
@@ -86,10 +89,16 @@ pub struct ModelFlags {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum WavefrontFlag {
+enum Choice {
     Auto,
     On,
     Off,
+}
+
+impl Choice {
+    fn made(self) -> Option<bool> {
+        (self != Self::Auto).then_some(self == Self::On)
+    }
 }
 
 #[derive(Args)]
@@ -109,7 +118,7 @@ struct SplitFlags {
     helper_timeout: Option<Duration>,
     /// Whether the devices work on different halves of a chunk; changes no result
     #[arg(long, default_value = "auto")]
-    wavefront: WavefrontFlag,
+    wavefront: Choice,
     /// Make the helper's Nth job fail: start, error, hang, late or nan; may be repeated
     #[arg(long, value_name = "KIND@N")]
     fault: Vec<Fault>,
@@ -168,8 +177,8 @@ impl SplitFlags {
         let builder = with(builder.helper(self.helper), self.host_weights, ModelBuilder::host_weights);
         let builder = with(builder, self.helper_share, ModelBuilder::helper_share);
         let builder = with(builder, self.helper_timeout, ModelBuilder::helper_timeout);
-        let wavefront = (self.wavefront != WavefrontFlag::Auto).then_some(self.wavefront == WavefrontFlag::On);
-        self.fault.iter().cloned().fold(with(builder, wavefront, ModelBuilder::wavefront), ModelBuilder::fault)
+        let builder = with(builder, self.wavefront.made(), ModelBuilder::wavefront);
+        self.fault.iter().cloned().fold(builder, ModelBuilder::fault)
     }
 }
 
@@ -184,6 +193,7 @@ impl ModelFlags {
         let builder = with(builder, self.speculate, ModelBuilder::speculate);
         let builder = with(builder, self.draft.as_ref(), ModelBuilder::draft);
         let builder = with(builder, self.quant, ModelBuilder::quant).kv_cache(self.kv_cache);
+        let builder = with(builder, self.compress.made(), ModelBuilder::compress);
         let builder = with(builder, self.adapter.as_ref(), ModelBuilder::adapter);
         with(builder, self.chat_template.as_ref(), ModelBuilder::chat_template_file)
     }
