@@ -52,6 +52,11 @@ pub fn fingerprint_with<B: Backend>(
     Ok(print)
 }
 
+/// Whether a sequence has the same bits alone and among so many rows.
+pub fn check_batch<B: Backend>(backend: &mut B, model: &Model, rows: usize) -> Check {
+    among(&mut Rig::new(backend, model)?, rows, 5)
+}
+
 pub fn request<B: Backend>(rig: &mut Rig<B>) -> Result<Fingerprint, Failure> {
     let mut sequences = vec![rig.sequence(0, 125)?];
     let mut print = prefill(rig, &mut sequences[0], &[70])?;

@@ -33,7 +33,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use soliton_plan::Backend;
 
 pub use accuracy::check_model;
-pub use bits::{Fingerprint, fingerprint, fingerprint_with};
+pub use bits::{Fingerprint, check_batch, fingerprint, fingerprint_with};
 pub use experts::{Mixture, SharedExpert};
 pub use launch::dropped_signal;
 pub use model::{Model, Weights};

@@ -94,6 +94,7 @@ fn check(numerics: Numerics, shape: &Shape, by: f32) -> usize {
     let mut noisy = Evaluator::new(&model.graph, &model.weights).unwrap();
     let tokens = (0..PREFILLED + DECODED).map(|position| hash(shape.seed, position as u64) as usize % shape.vocab);
     let sequence = Sequence {
+        snapshots: vec![],
         tokens: tokens.map(TokenId::from_index).collect(),
         position: 0,
         decoded: (PREFILLED..PREFILLED + DECODED).collect(),

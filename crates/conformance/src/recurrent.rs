@@ -2,12 +2,12 @@
 
 use std::slice;
 
-use soliton_plan::Backend;
+use soliton_plan::{Backend, Launch, Outputs};
 
 use crate::accuracy::{decode, prefill};
 use crate::reference::Reference;
 use crate::rig::{Rig, Sequence};
-use crate::{Check, bits, ensure};
+use crate::{Check, Failure, bits, ensure};
 
 /// Prompts that do not fill the convolution, from none at all, on states full of NaN.
 pub fn short_prompts<B: Backend>(rig: &mut Rig<B>) -> Check {
@@ -46,7 +46,7 @@ pub fn repeated_keys<B: Backend>(rig: &mut Rig<B>) -> Check {
 /// A copy continues as its original does, and copying it back undoes a run.
 pub fn copy_state<B: Backend>(rig: &mut Rig<B>) -> Check {
     let mut start = rig.sequence(0, 73)?;
-    rig.prefill(&mut start, 70, soliton_plan::Outputs::None)?;
+    rig.prefill(&mut start, 70, Outputs::None)?;
     let saved = rig.state()?;
     rig.copy_state(start.state, saved)?;
     let resume = |rig: &mut Rig<B>, state| {
@@ -59,5 +59,34 @@ pub fn copy_state<B: Backend>(rig: &mut Rig<B>) -> Check {
     rig.copy_state(saved, start.state)?;
     ensure!(resume(rig, start.state)? == first, "a restored state gives other bits");
     ensure!(resume(rig, saved)? == first, "a copy of a state gives other bits");
+    Ok(())
+}
+
+/// The snapshots that chunks leave on their way go on as the sequence does, and so do an MTP layer's guesses.
+pub fn snapshots<B: Backend>(rig: &mut Rig<B>) -> Check {
+    const PROMPT: usize = 200;
+    let mut drafter = rig.model.graph.has_mtp().then(|| rig.drafter(1, rig.model.graph.vocab())).transpose()?;
+    let mut go_on = |rig: &mut Rig<B>, mut sequence: Sequence| {
+        let mut print = bits::Fingerprint::default();
+        if let Some(drafter) = &mut drafter {
+            rig.guess(drafter, Launch { rows: &[sequence.row()], steps: 1 })?;
+            print.record([], &rig.backend.logits(drafter, 0)?)?;
+        }
+        Ok::<_, Failure>([print, bits::prefill(rig, &mut sequence, &[PROMPT])?])
+    };
+    // The first snapshot is the second row of its chunk, and the last ends one.
+    let mut passing = rig.sequence(0, PROMPT)?;
+    passing.snapshots = vec![(64, rig.state()?), (128, rig.state()?), (192, rig.state()?)];
+    for chunk in [62, 130] {
+        rig.prefill(&mut passing, chunk, Outputs::None)?;
+    }
+    for &(position, state) in passing.snapshots.iter().rev() {
+        let mut stopping = rig.sequence(0, PROMPT)?;
+        for chunk in [62, position - 62] {
+            rig.prefill(&mut stopping, chunk, Outputs::None)?;
+        }
+        let resumed = go_on(rig, Sequence { state, ..stopping.clone() })?;
+        ensure!(resumed == go_on(rig, stopping)?, "the snapshot at {position} gives other bits");
+    }
     Ok(())
 }

@@ -31,6 +31,8 @@ pub struct Sequence {
     /// A table for each group of the cache, interleaved.
     pub pages: Vec<PageId>,
     pub state: StateId,
+    /// See [`Chunk::snapshots`]. Each chunk takes those that it reaches.
+    pub snapshots: Vec<(usize, StateId)>,
     pub sampling: Sampling,
     pub processors: Option<LogitsProcessors>,
     pub stops: Vec<TokenId>,
@@ -155,6 +157,7 @@ impl<'a, B: Backend> Rig<'a, B> {
             decoded: BTreeSet::new(),
             pages,
             state: self.state()?,
+            snapshots: vec![],
             sampling,
             processors: None,
             stops: vec![],
@@ -208,7 +211,10 @@ impl<'a, B: Backend> Rig<'a, B> {
         let (position, rows) = (sequence.position, chunk.min(sequence.pending()));
         let tokens = &sequence.tokens[position..][..rows];
         let processors = sequence.processors.as_ref();
-        let work = Chunk { tokens, position, pages: &sequence.pages, state: sequence.state, outputs, processors };
+        let reached = sequence.snapshots.iter().filter(|(at, _)| (position + 1..=position + rows).contains(at));
+        let snapshots = &reached.copied().collect::<Vec<_>>();
+        let (pages, state) = (&sequence.pages, sequence.state);
+        let work = Chunk { tokens, position, pages, state, snapshots, outputs, processors };
         let mode = Mode::Prefill { rows: chunk };
         let results = self.run(mode, position, rows, |backend, bindings| backend.prefill(bindings, &work))?;
         ensure!(results.len() == outputs.rows(), "prefill gave {} results for {} rows", results.len(), outputs.rows());

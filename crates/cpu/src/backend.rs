@@ -203,9 +203,18 @@ impl Backend for Cpu {
     }
 
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {
-        let input =
-            |(position, &token)| Input { token, position, pages: chunk.pages, state: chunk.state, before: None };
-        let inputs: Vec<_> = (chunk.position..).zip(chunk.tokens).map(input).collect();
+        let input = |(position, &token)| Input {
+            token,
+            position,
+            pages: chunk.pages,
+            state: chunk.state,
+            before: None,
+            snapshot: None,
+        };
+        let mut inputs: Vec<_> = (chunk.position..).zip(chunk.tokens).map(input).collect();
+        for &(position, state) in chunk.snapshots {
+            inputs[position - 1 - chunk.position].snapshot = Some(state);
+        }
         let position = inputs.last().map_or(0, |last| last.position);
         let wants = match chunk.outputs {
             Outputs::None | Outputs::Later(_) => vec![],
@@ -217,7 +226,7 @@ impl Backend for Cpu {
 
     fn score(&mut self, bindings: Bindings<'_, Self>, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error> {
         // The head takes the last rows, and reads nothing of them but the residual.
-        let row = Input { token: TokenId(0), position: 0, pages: &[], state: StateId(0), before: None };
+        let row = Input { token: TokenId(0), position: 0, pages: &[], state: StateId(0), before: None, snapshot: None };
         let wants = tokens.iter().map(|&token| (Want::Score(token), None));
         Launch::new(self, bindings, false)?.of_the_head().step(&vec![row; first + tokens.len()], wants)
     }
@@ -236,6 +245,7 @@ impl Backend for Cpu {
             pages,
             state,
             before: work.state_before(row),
+            snapshot: None,
         };
         let mut inputs: Vec<_> = rows.iter().enumerate().map(input).collect();
         let mut processors_by_row: Vec<_> = rows.iter().map(|row| row.processors.map(Cow::Borrowed)).collect();

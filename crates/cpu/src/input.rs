@@ -12,4 +12,6 @@ pub struct Input<'a> {
     pub state: StateId,
     /// The state that it goes on from, if that is not its own.
     pub before: Option<StateId>,
+    /// Where it leaves a copy of its state.
+    pub snapshot: Option<StateId>,
 }

@@ -157,6 +157,17 @@ DEVICE uint4 load_matrices_transposed(const void* row) {
 // ---- Tensor cores, for a warpgroup: four warps, each with 16 of 64 rows. Only sources for sm_90a define WARPGROUPS.
 
 #if WARPGROUPS
+// For each thread of the warpgroup. What one takes, others must give up.
+template <u32 COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <u32 COUNT>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 // Rows of 128 bytes with their pieces permuted as in cache.cuh, from a place in a tile that starts on 1,024 bytes.
 // It grows by one for every 16 bytes.
 DEVICE u64 describe_tile(const void* start) { return 0x4000004000400000 | shared_address(start) % 0x40000 / 16; }

@@ -173,9 +173,11 @@ struct Picker {
   template <class Visit>
   DEVICE void each_logit(u32 floor, Visit visit) {
     if (gathered && own_token != NO_TOKEN && sort_key(own_logit) >= floor) visit(own_logit, own_token);
+#pragma unroll 1
     for (u32 base = warp_id(); base < segments && !gathered; base += PICKERS) {
       u32 mine = base + lane_id() * (PICKERS / 32);
       u32 wanted = __ballot_sync(FULL_WARP, mine < segments && summaries[mine].max_key >= floor);
+#pragma unroll 1
       for (; wanted; wanted &= wanted - 1) {
         u32 first = (base + (__ffs(wanted) - 1) * (PICKERS / 32)) * SEGMENT + lane_id() * 8;
         u32 kept = 0;
@@ -183,6 +185,7 @@ struct Picker {
         load_segment(logits, vocab, first, x);
 #pragma unroll
         for (int i = 0; i < 8; i++) kept |= u32(first + i < vocab && sort_key(x[i]) >= floor) << i;
+#pragma unroll 1
         for (; kept; kept &= kept - 1) {
           u32 token = first + __ffs(kept) - 1;
           visit(logits[token], token);
@@ -263,6 +266,7 @@ struct Picker {
 #pragma unroll
           for (u32 i = 0; i < 3; i++)
             if (held[i]) h.add(held[i], 1);
+#pragma unroll 1
           for (u32 segment = thread_id() + 3 * PICKERS; segment < segments; segment += PICKERS)
             h.add(maximum(segment), 1);
         });
@@ -304,6 +308,7 @@ DEVICE Picked pick(const float* logits, u32 vocab, const Summary* summaries, con
   Best own = best;
   if (how.processors) {
     own = {};
+#pragma unroll 1
     for (u32 segment = thread_id(); segment < picker.segments; segment += PICKERS)
       own.offer(summaries[segment].own_max_key, 0);
     own = picker.share(own);

@@ -39,14 +39,19 @@ pub fn memory_offset(shape: Recurrence, recurrence: RecurrenceId) -> usize {
     history_offset(shape, recurrence) + history_bytes(shape)
 }
 
+/// Floats from one hidden state to the next.
+pub fn hidden_pitch(graph: &Graph) -> usize {
+    graph.hidden_width().next_multiple_of(32)
+}
+
 /// Of the model's hidden state, and of the guesses'.
 pub fn hidden_offsets(graph: &Graph) -> [usize; 2] {
     let start = graph.recurrences().iter().copied().map(recurrence_bytes).sum();
-    [start, start + graph.hidden_width() * size_of::<f32>()]
+    [start, start + hidden_pitch(graph) * size_of::<f32>()]
 }
 
 pub fn bytes(graph: &Graph) -> usize {
-    hidden_offsets(graph)[1] + graph.hidden_width() * size_of::<f32>()
+    hidden_offsets(graph)[1] + hidden_pitch(graph) * size_of::<f32>()
 }
 
 /// The shape that all of the graph's recurrences have, if it has any.

@@ -221,6 +221,7 @@ fn score(cuda: &mut Cuda, model: &Model, seeds: &[u64], mut trace: Option<&mut V
         position: 0,
         pages: &[PageId(0)],
         state: StateId(0),
+        snapshots: &[],
         outputs: Outputs::Score(&tokens[..1]),
     };
     let run = |weights| {

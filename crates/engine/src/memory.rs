@@ -1,5 +1,7 @@
 //! Hands out pages and recurrent states, and moves them between sequences and the prefix cache.
 
+mod snapshots;
+
 use std::collections::HashSet;
 use std::ops::Range;
 
@@ -7,17 +9,13 @@ use soliton_plan::{Backend, MAX_DECODE_ROWS, PAGE_POSITIONS, PageId, StateId};
 
 use crate::error::size;
 use crate::history::Arithmetic;
-use crate::job::Kind;
 use crate::pool::Pool;
 use crate::prefix::{NodeId, Pages, Prefixes};
 use crate::runner::Runner;
 use crate::slot::Slot;
-use crate::states::{self, Purpose, States};
+use crate::states::{self, States};
 use crate::tables::PageTables;
 use crate::{Error, Fit, Geometry, Stats};
-
-/// The fewest tokens from a snapshot to a reply's next one, so that short launches do not each pay for a copy.
-const REPLY_SPACING: usize = 32;
 
 /// What a sequence needs in order to grow.
 struct Demand {
@@ -313,11 +311,10 @@ impl Memory {
         self.geometry.windowed > 0 && cuts.iter().any(keeps)
     }
 
-    /// After a chunk, gives the prefix cache the full blocks among the first `prompt` tokens, and any windows and
-    /// snapshot that it wants.
-    pub fn share<B: Backend>(&mut self, runner: &mut Runner<B>, slot: &mut Slot, prompt: usize) -> Result<(), Error> {
+    /// After a chunk, gives the prefix cache the full blocks among the first `prompt` tokens, and any windows that it wants.
+    pub fn share(&mut self, slot: &mut Slot, prompt: usize) {
         if self.fit.cached_pages == 0 {
-            return Ok(());
+            return;
         }
         let tables = &mut slot.tables;
         let start = tables.shared.len() * PAGE_POSITIONS;
@@ -336,42 +333,6 @@ impl Memory {
                 ));
             }
         }
-        let wanted = slot.cached == tables.shared.len() * PAGE_POSITIONS && slot.cuts.contains(&slot.cached);
-        let (true, Some(states), Some(&node)) = (wanted, &slot.states, tables.shared.last()) else { return Ok(()) };
-        if self.prefixes.use_snapshot(node).is_some() {
-            return Ok(());
-        }
-        let full = self.prefixes.snapshots() >= self.fit.cached_states;
-        if let Some(copy) = if full { self.prefixes.evict_snapshot() } else { self.spare_state(runner) } {
-            runner.copy_state(states.live, copy).inspect_err(|_| self.states.give_back([copy]))?;
-            self.prefixes.keep_snapshot(node, copy);
-        }
-        Ok(())
-    }
-
-    /// Keeps a copy of a sequence's recurrent state for the sequence itself, if one is due and fits.
-    pub fn snapshot<B: Backend>(
-        &mut self,
-        runner: &mut Runner<B>,
-        slot: &mut Slot,
-        purpose: Purpose,
-    ) -> Result<(), Error> {
-        let spacing = match (slot.kind, purpose) {
-            (Kind::Once, _) => return Ok(()),
-            (_, Purpose::Prompt) => 1,
-            (Kind::Lasting, Purpose::Reply) => REPLY_SPACING,
-            // A state that has seen a draft token may be of no use.
-            (Kind::Draft, Purpose::Reply) if slot.cached > slot.job().first + 1 => return Ok(()),
-            (Kind::Draft, Purpose::Reply) => 1,
-        };
-        let Some(states) = slot.states.as_mut().filter(|states| states.seen == Some(slot.cached)) else {
-            return Ok(());
-        };
-        if let Some(copy) = states.room_for(purpose, slot.cached, spacing, || self.spare_state(runner)) {
-            runner.copy_state(states.live, copy).inspect_err(|_| self.states.give_back([copy]))?;
-            states.keep(purpose, slot.cached, copy);
-        }
-        Ok(())
     }
 }
 

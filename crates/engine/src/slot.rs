@@ -33,7 +33,7 @@ pub(crate) struct Slot {
     pub tables: PageTables,
     /// For a model with recurrences, from the first run on.
     pub states: Option<States>,
-    /// Positions at which the prefix cache wants a window and a snapshot. With a recurrent state, a chunk ends there.
+    /// Positions at which the prefix cache wants a window and a snapshot.
     pub cuts: Vec<usize>,
     /// Whether values that are not finite may be anywhere in the pages and states.
     pub poisoned: bool,
@@ -137,7 +137,7 @@ impl Slot {
         self.job().rows.start + usize::from(self.job().reply().is_some())
     }
 
-    /// The last point of the grid in the job's prompt. A chunk ends there, so that a snapshot can be taken.
+    /// The last point of the grid in the job's prompt. A chunk that comes before scored ones ends there.
     fn anchor(&self) -> usize {
         self.prompt_len() / self.grid * self.grid
     }
@@ -150,12 +150,10 @@ impl Slot {
     /// How many rows the next chunk could have, up to `most`, which is at least the grid.
     pub fn chunk_rows(&self, most: usize) -> usize {
         let end = match self.job().goal {
-            _ if self.cached < self.anchor() => self.anchor(),
             Goal::Generate(_) => self.history.len(),
+            Goal::Score { .. } if self.cached < self.anchor() => self.anchor(),
             Goal::Score { .. } => self.job().rows.end,
         };
-        let end =
-            self.cuts.iter().copied().filter(|&cut| self.states.is_some() && cut > self.cached).fold(end, usize::min);
         let end = if end - self.cached > most { (self.cached + most) / self.grid * self.grid } else { end };
         self.history.run_of(Arithmetic::Prefill, self.cached..end)
     }
@@ -174,7 +172,8 @@ impl Slot {
             _ => (Outputs::None, None),
         };
         let (tokens, state) = (&tokens[self.cached..end], self.state());
-        Chunk { tokens, position: self.cached, pages: self.tables.entries(), state, outputs, processors }
+        let snapshots = self.states.as_ref().map_or(&[][..], |states| &states.due);
+        Chunk { tokens, position: self.cached, pages: self.tables.entries(), state, snapshots, outputs, processors }
     }
 
     /// How many decode steps may follow each other. It is one if the next token comes from the history and not

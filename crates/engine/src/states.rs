@@ -5,7 +5,7 @@ use soliton_plan::StateId;
 /// What a snapshot is kept for. Each kind keeps its latest few, so that a long reply cannot push out its prompt's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// After a chunk that ends on the grid: where the next turn of a chat starts.
+    /// At a chunk's last point of the grid: where the next turn of a chat starts.
     Prompt,
     /// Before a launch: where a reply goes on after a stop, a cancel or a short rewind.
     Reply,
@@ -44,6 +44,8 @@ pub(crate) struct States {
     pub seen: Option<usize>,
     /// In order of position.
     snapshots: Vec<Snapshot>,
+    /// Those that the chunk under way is to leave. See [`Chunk::snapshots`](soliton_plan::Chunk::snapshots).
+    pub due: Vec<(usize, StateId)>,
 }
 
 /// Where a sequence goes on from.
@@ -58,7 +60,7 @@ pub(crate) struct Resume {
 impl States {
     /// Takes the [`required`] states.
     pub fn new(states: &[StateId]) -> Self {
-        Self { live: states[0], saved: states.get(1).copied(), seen: None, snapshots: Vec::new() }
+        Self { live: states[0], saved: states.get(1).copied(), seen: None, snapshots: Vec::new(), due: Vec::new() }
     }
 
     pub fn backup(&self) -> Option<Backup> {
@@ -67,7 +69,8 @@ impl States {
 
     /// Finds the latest `usable` position that has a state. Position 0 needs none.
     pub fn resume(&mut self, usable: impl Fn(usize) -> bool) -> Resume {
-        let freed = self.snapshots.extract_if(.., |snapshot| !usable(snapshot.position)).map(|s| s.state).collect();
+        let mut freed = self.drop_due();
+        freed.extend(self.snapshots.extract_if(.., |snapshot| !usable(snapshot.position)).map(|s| s.state));
         let (position, snapshot) = match (self.seen.filter(|&seen| usable(seen)), self.snapshots.last()) {
             (Some(seen), _) => (seen, None),
             (None, Some(snapshot)) => (snapshot.position, Some(snapshot.state)),
@@ -103,7 +106,11 @@ impl States {
         self.snapshots.drain(..).map(|snapshot| snapshot.state).collect()
     }
 
+    pub fn drop_due(&mut self) -> Vec<StateId> {
+        self.due.drain(..).map(|(_, state)| state).collect()
+    }
+
     pub fn into_all(mut self) -> Vec<StateId> {
-        [self.live].into_iter().chain(self.saved).chain(self.drop_snapshots()).collect()
+        [self.live].into_iter().chain(self.saved).chain(self.drop_snapshots()).chain(self.drop_due()).collect()
     }
 }

@@ -115,6 +115,8 @@ pub struct Chunk<'a> {
     /// It has seen exactly the tokens before `position`. The delta rule works in blocks that end with a page or
     /// with the chunk, so only chunks that are cut on the grid of pages give the same bits as one.
     pub state: StateId,
+    /// Positions on that grid which the chunk reaches, each once, and where it leaves a copy of the state there.
+    pub snapshots: &'a [(usize, StateId)],
     pub outputs: Outputs<'a>,
     /// For [`Outputs::Sample`].
     pub processors: Option<&'a LogitsProcessors>,

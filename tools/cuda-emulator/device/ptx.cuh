@@ -97,6 +97,12 @@ DEVICE uint4 load_matrices_transposed(const void* row) {
 // ---- Tensor cores, for a warpgroup. A product ends at once.
 
 #if WARPGROUPS
+template <u32 COUNT>
+DEVICE void take_registers() {}
+
+template <u32 COUNT>
+DEVICE void give_up_registers() {}
+
 DEVICE u64 describe_tile(const void* start) { return shared_address(start) / 16; }
 
 // The hardware permutes pieces by the bits of their addresses.

@@ -48,6 +48,7 @@ enum Test {
     OffGrid,
     RepeatedKeys,
     CopyState,
+    Snapshots,
     Homes,
     Helped(Split),
     Wavefront,
@@ -84,6 +85,7 @@ impl Case {
             Test::ShortPrompts => recurrent::short_prompts(rig),
             Test::OffGrid => recurrent::off_grid(rig),
             Test::RepeatedKeys => recurrent::repeated_keys(rig),
+            Test::Snapshots => recurrent::snapshots(rig),
             Test::CopyState => recurrent::copy_state(rig),
             Test::Homes => offloaded::homes(rig, &self.shape.resident().model()),
             Test::Helped(split) => offloaded::helped(rig, split),
@@ -233,6 +235,7 @@ fn mtp() -> Table {
         ("mtp/dense", Shape { width: 40, ..dense() }, Test::Guesses),
         ("mtp/experts", Shape { mtp: Some(crate::Block::Experts), ..dense() }, Test::Guesses),
         ("mtp/quantised-tied", Shape { format: Format::Q8_0, tied: true, ..dense() }, Test::Guesses),
+        ("mtp/snapshots", dense(), Test::Snapshots),
         ("mtp/round", dense(), Test::Round),
     ]
 }
@@ -280,6 +283,7 @@ fn recurrent() -> Table {
         ("recurrent/slow-decay", slow(), blocks),
         ("recurrent/fast-decay", fast, blocks),
         ("recurrent/repeated-keys", slow(), Test::RepeatedKeys),
+        ("recurrent/snapshots", hybrid(), Test::Snapshots),
         ("recurrent/copy-state", hybrid(), Test::CopyState),
         ("recurrent/shared-sequence", hybrid(), Test::SharedSequence),
         ("recurrent/score", hybrid(), Test::Score),

@@ -23,9 +23,13 @@ pub(super) fn run<S: Simd>(
     let history = task.cache.states.history(recurrence, span);
     for row in task.rows.clone() {
         // SAFETY: the task reads its channels, and alone has their outputs and this sequence's history of them.
-        let (x, out, history) =
+        let (x, out, lines) =
             unsafe { (input.read(row, span.clone()), out.write(row, span.clone()), history.open(&task.inputs[row])) };
-        convolve(s, x, filters, history.as_chunks_mut().0, out);
+        convolve(s, x, filters, lines.as_chunks_mut().0, out);
+        if let Some(snapshot) = task.inputs[row].snapshot {
+            // SAFETY: no other task has these channels, in any state.
+            unsafe { history.of(snapshot) }.copy_from_slice(bytemuck::cast_slice(lines));
+        }
     }
 }
 

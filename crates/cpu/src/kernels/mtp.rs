@@ -39,8 +39,11 @@ pub(super) fn pair<S: Simd>(s: S, task: &Task<'_>, pair: &Pair, workspace: &mut 
 
 pub(super) fn carry<S: Simd>(s: S, task: &Task<'_>, Carry { residual, norm }: Carry) {
     let (target, states) = (&task.plan.target, &task.cache.states);
-    for row in task.rows.clone().filter(|row| target.decode || row + 1 == task.inputs.len()) {
-        let state = task.inputs[row].state;
+    let states_of = |row: usize| {
+        let own = (target.decode || row + 1 == task.inputs.len()).then_some(task.inputs[row].state);
+        own.into_iter().chain(task.inputs[row].snapshot).map(move |state| (row, state))
+    };
+    for (row, state) in task.rows.clone().flat_map(states_of) {
         // SAFETY: the task reads its rows, and no other row that is carried has this state.
         let (x, guesses) = unsafe { (task.buffer(residual).row(row), states.hidden(true).of(state)) };
         normalise(s, task, x, norm, guesses);

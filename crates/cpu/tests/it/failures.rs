@@ -54,6 +54,7 @@ fn a_split_plan_is_refused_a_missing_or_small_mailbox_and_a_chunk_that_it_cannot
         let bindings =
             Bindings { program, weights: &weights, cache: &mut cache, mailbox: mailbox.as_ref(), trace: None };
         let chunk = Chunk {
+            snapshots: &[],
             tokens: &[TokenId(1); 2],
             position: 0,
             pages: &[],
@@ -88,6 +89,7 @@ fn a_panic_in_a_kernel_is_an_error_and_the_pool_runs_again() {
         let mut prefill = |page| {
             let outputs = Outputs::Sample(Sampling::GREEDY);
             let chunk = Chunk {
+                snapshots: &[],
                 tokens: &[TokenId(1)],
                 position: 0,
                 pages: &[page],

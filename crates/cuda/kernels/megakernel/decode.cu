@@ -46,8 +46,6 @@ DEVICE constexpr bool is_compiled(Kind kind) {
     case ATTEND:
     case MERGE:
     case ROPE:
-    case PACK:
-    case JOIN:
     case SCAN:
     case PICK:
     case EMBED: return true;
@@ -58,6 +56,8 @@ DEVICE constexpr bool is_compiled(Kind kind) {
     case ADD_BRANCH: return has(BRANCHES);
     case ROUTED: return EXPERTS > 0;
     case ROUTE: return EXPERTS > 0 && ROWS > 1;
+    case PACK:
+    case JOIN: return has(HELPER);
     case PAIR:
     case CARRY: return has(MTP);
     case END: break;
@@ -161,12 +161,24 @@ DEVICE void consume(const Params& params) {
   }
 }
 
+// With WARPGROUPS, of the 168 that each of three warpgroups starts with. The loader spills if it is left fewer.
+[[maybe_unused]] constexpr u32 CONSUMER_REGISTERS = 216;
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const Params params) {
   set_up(params);
   if (thread_id() < CONSUMERS) {
+#if WARPGROUPS
+    take_registers<CONSUMER_REGISTERS>();
+#endif
     consume(params);
     if (thread_id() == WAITER) mbarrier_arrive(&shared().consumers_left);
-  } else if (!BULK_COPIES || Loader::leads()) {
+    return;
+  }
+#if WARPGROUPS
+  give_up_registers<3 * 168 - 2 * CONSUMER_REGISTERS>();
+  if (thread_id() >= CONSUMERS + COPIERS) return;
+#endif
+  if (!BULK_COPIES || Loader::leads()) {
     Loader{params}.run();
   } else {
 #if BULK_COPIES && !EXPERTS

@@ -11,6 +11,7 @@
 //   FEATURES          a bit for each Feature
 //   CONSTANT_SETS     the size of the table of steps' constants
 //   SHARED_BYTES      the block's shared memory
+//   WARPGROUPS        whether the consumers take registers from the other warps
 #pragma once
 #include "activation.cuh"
 #include "cache.cuh"

@@ -41,6 +41,16 @@ extern "C" __global__ void __launch_bounds__(Extent::THREADS) conv(const Conv p)
     if (first + i < p.rows)
       *reinterpret_cast<float4*>(p.out.row(first + i) + column) = {silu(sum.x), silu(sum.y), silu(sum.z), silu(sum.w)};
   }
+  // At most one of the run's rows ends a page, and then the history's rows lie in order.
+  const u32 until_end = SNAPSHOT_GRID - (p.position + first) % SNAPSHOT_GRID;
+  const bool ends_page = until_end <= min(RUN_ROWS, p.rows - first);
+  if (float* snapshot = ends_page ? snapshot_at(p.snapshots, p.position + first + until_end) : nullptr) {
+#pragma unroll
+    for (u32 i = 0; i < BEFORE + RUN_ROWS; i++) {
+      const u32 row = i + 1 - until_end;
+      if (row < MAX_TAPS) *reinterpret_cast<float4*>(snapshot + row * p.history.pitch + column) = x[i];
+    }
+  }
   if (run == 0)
     for (u32 row = p.rows - min(p.rows, MAX_TAPS); row < p.rows; row++) *history(p.position + row) = input(row);
 }

@@ -261,18 +261,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_scan(const Delta p) 
   Band<PADDED_DIM> state;
   each<PADDED_DIM>(
       state, [&](float& x, u32 d, u32 k) { x = p.position && d < dims && k < pitch ? memory[d * pitch + k] : 0.f; });
+  auto store = [&](float* to) {
+    each<PADDED_DIM>(state, [&](float& x, u32 d, u32 k) {
+      if (d < dims && k < pitch) to[d * pitch + k] = x;
+    });
+  };
 #pragma unroll 1
   for (u32 block = 0; block < p.blocks; block++) {
+    float* const snapshot = snapshot_at(p.snapshots, p.position + first_row(p, block + 1));
     wait_copies<0>();
     __syncthreads();
     if (STAGES == 2) fetch(block + 1);
     if (dims) advance(p, stages[block % STAGES], block, column, dims, state);
+    if (snapshot) store(snapshot + column * pitch);
     if (STAGES == 1) {
       __syncthreads();
       fetch(block + 1);
     }
   }
-  each<PADDED_DIM>(state, [&](float& x, u32 d, u32 k) {
-    if (d < dims && k < pitch) memory[d * pitch + k] = x;
-  });
+  store(memory);
 }

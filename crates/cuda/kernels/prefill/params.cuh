@@ -17,3 +17,11 @@ using Up = bf16;
 #endif
 
 #include "generated/prefill.cuh"
+
+constexpr u32 SNAPSHOT_GRID = 64;
+
+// Where the part goes once it has seen so many positions, or null.
+DEVICE float* snapshot_at(const Snapshots& snapshots, u32 seen) {
+  char* state = seen % SNAPSHOT_GRID ? nullptr : snapshots.states[seen / SNAPSHOT_GRID - 1];
+  return state ? reinterpret_cast<float*>(state + snapshots.offset) : nullptr;
+}

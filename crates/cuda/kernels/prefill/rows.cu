@@ -91,12 +91,17 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) pair_rows(const Pair p
     store_piece(out + column, scaled(load(column), scale, gain, column));
 }
 
-// One block.
+// A block for each page that the rows finish, and one for the last row.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) carry_row(const Carry p) {
   await_earlier_kernels();
-  each_normed_piece(p.residual, p.width, p.gain, p.eps, [&](u32 column, const Piece& x) {
-    store_piece(p.hidden[0] + column, x);
-    store_piece(p.hidden[1] + column, x);
+  const bool last = blockIdx.x == gridDim.x - 1;
+  const u32 end = (p.position / SNAPSHOT_GRID + blockIdx.x + 1) * SNAPSHOT_GRID;
+  float* hidden = last ? p.hidden : snapshot_at(p.snapshots, end);
+  if (!hidden) return;
+  const float* residual = p.residual.row((last ? p.rows : end - p.position) - 1);
+  each_normed_piece(residual, p.width, p.gain, p.eps, [&](u32 column, const Piece& x) {
+    store_piece(hidden + column, x);
+    store_piece(hidden + p.hidden_pitch + column, x);
   });
 }
 

@@ -44,15 +44,15 @@ struct Blob<Twelve> {
     return {first[0], first[HALF_BYTES / 4]};
   }
 
+  DEVICE static const u32* far_piece(uint2 bytes) { return reinterpret_cast<const u32*>(u64(bytes.y) << 32 | bytes.x); }
+
   DEVICE static const u32* whole_piece(const char* blob, int mark, uint2 bytes) {
-    return reinterpret_cast<const u32*>(mark == NEAR ? u64(blob + NEAR_AT) : u64(bytes.y) << 32 | bytes.x);
+    return mark == NEAR ? reinterpret_cast<const u32*>(blob + NEAR_AT) : far_piece(bytes);
   }
 
-  // Any bytes give zeros under factors of zero.
   DEVICE static uint4 weights(const char* blob, u32 thread, u32 nibbles, Factors factors) {
     const uint2 bytes = low_bytes(blob, thread);
-    uint4 piece = unpatched(nibbles, bytes, factors.first);
-    load_if(piece, whole_piece(blob, nibbles, bytes), (int(nibbles) >= NEAR) & (factors.first != 0));
-    return piece;
+    if (int(nibbles) >= NEAR) return *reinterpret_cast<const uint4*>(whole_piece(blob, nibbles, bytes));
+    return unpatched(nibbles, bytes, factors.first);
   }
 };

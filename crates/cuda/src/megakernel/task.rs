@@ -79,6 +79,8 @@ shared_enum! {
         Windows,
         /// [`Kind::Pair`], [`Kind::Carry`] and a pick that feeds a check.
         Mtp,
+        /// [`Kind::Pack`] and [`Kind::Join`].
+        Helper,
     }
 }
 

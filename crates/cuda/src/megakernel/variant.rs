@@ -4,6 +4,7 @@ use soliton_graph::{Activation, CacheFormat};
 use soliton_plan::{Epilogue, Error, Plan, Queries, Rope, StepKind};
 
 use super::task::Feature;
+use super::tuning::is_small;
 use crate::compile::Source;
 use crate::device::{Arch, Device};
 use crate::function::{Block, Function};
@@ -41,6 +42,8 @@ pub struct Variant {
     gate_activations: usize,
     /// A bit for each [`Feature`].
     features: usize,
+    /// See [`is_small`].
+    is_small: bool,
     pub constant_sets: usize,
 }
 
@@ -63,6 +66,7 @@ impl Variant {
             activations: activation::bit(Activation::Silu),
             gate_activations: 0,
             features: 0,
+            is_small: false,
             constant_sets: CONSTANT_SETS,
         }
     }
@@ -78,6 +82,7 @@ impl Variant {
             activations: 0,
             gate_activations: 0,
             features: 0,
+            is_small: is_small(plan),
             // A draft plan has fewer, and should share the model's build.
             constant_sets: constant_sets.next_multiple_of(if plan.graph.has_mtp() { 2 } else { 1 } * CONSTANT_SETS),
         };
@@ -133,6 +138,7 @@ impl Variant {
             }
             StepKind::Rope { rope, .. } => self.provide_for_rope(rope),
             StepKind::AddBranch(_) => self.need(Feature::Branches, true),
+            StepKind::Pack { .. } | StepKind::Join { .. } => self.need(Feature::Helper, true),
             StepKind::Pair(_) | StepKind::Carry(_) => self.need(Feature::Mtp, true),
             StepKind::Glu { activation, .. } => self.gate_activations |= activation::bit(*activation),
             StepKind::Embed { .. }
@@ -144,9 +150,7 @@ impl Variant {
             | StepKind::Stage { .. }
             | StepKind::Route(_)
             | StepKind::Combine(_)
-            | StepKind::Pack { .. }
             | StepKind::Help(_)
-            | StepKind::Join { .. }
             | StepKind::Scan { .. }
             | StepKind::Pick { .. } => {}
         }
@@ -155,6 +159,12 @@ impl Variant {
     fn provide_for_rope(&mut self, rope: &Rope) {
         self.need(Feature::SharedCache, rope.append.is_none());
         self.need(Feature::ValueNorm, rope.append.is_some_and(|append| append.value_norm.is_some()));
+    }
+
+    /// Whether the consumers take registers from the other warps, to hold the sums of wider tiles. A small model's
+    /// tasks seldom fill those, and they take longer to compile.
+    fn moves_registers(self, arch: Arch) -> bool {
+        arch.has_warpgroups() && self.rows >= 32 && self.experts == 0 && !self.is_small
     }
 
     fn source(self, arch: Arch) -> Source {
@@ -170,12 +180,14 @@ impl Variant {
             ("FEATURES", self.features),
             ("CONSTANT_SETS", self.constant_sets),
             ("SHARED_BYTES", arch.shared_bytes),
+            ("WARPGROUPS", self.moves_registers(arch).into()),
         ];
         Source { file: "megakernel/decode.cu", defines }
     }
 
     pub fn load(self, device: &Device) -> Result<Function, Error> {
-        let block = Block { threads: THREADS, shared_bytes: device.arch.shared_bytes };
+        let idle = if self.moves_registers(device.arch) { 2 * 32 } else { 0 };
+        let block = Block { threads: THREADS + idle, shared_bytes: device.arch.shared_bytes };
         Function::load(device, &self.source(device.arch), c"decode", block)
     }
 }
@@ -229,7 +241,7 @@ pub fn variants(arch: Arch, all: bool) -> Vec<Source> {
     // A model, all of its row classes, and the closest of them.
     let table: [(Variant, &[usize], &[usize]); 18] = [
         (plain, &[1], &[]),
-        (Variant { head_sizes: 1 << 1, ..plain }, &ROW_CLASSES, &[32]),
+        (with(Variant { head_sizes: 1 << 1, is_small: true, ..plain }, &[Feature::Helper]), &ROW_CLASSES, &[32]),
         (Variant { formats: q4_k_m, ..plain }, &ROW_CLASSES, &[]),
         (with(Variant { formats: q4_k_m, ..plain }, &[Feature::Q8Cache]), &ROW_CLASSES, &[]),
         (with(plain, &[Feature::LinearScales, Feature::Windows]), &ROW_CLASSES, &[]),

@@ -32,6 +32,7 @@ impl Program {
                     pages: row.pages,
                     state: row.state,
                     state_before: launch.state_before(at),
+                    snapshots: &[],
                 })
                 .collect();
             let requests =

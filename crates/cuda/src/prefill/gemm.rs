@@ -22,6 +22,10 @@ pub const ROW_MULTIPLE: usize = 8;
 /// What NVIDIA recommends for Hopper.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
+/// With no split of K, the heuristic's kernels for most smaller counts of rows take twice as long on Hopper. So those
+/// get the kernel for this many.
+const HOPPER_LEAST_ROWS: usize = 136;
+
 const ALIGNMENT_BYTES: u32 = 16;
 
 /// The most shapes that are kept. In training, each count of rows brings new ones.
@@ -120,6 +124,8 @@ pub struct Gemm {
 
 struct Context {
     api: &'static Api,
+    /// That the heuristic is asked about.
+    least_rows: usize,
     preference: Owned,
     library: Owned,
 }
@@ -129,7 +135,9 @@ impl Gemm {
         let api = &CublasLt::get()?.api;
         let workspace = DeviceBuffer::zeroed(device, WORKSPACE_BYTES, "cuBLASLt's workspace")?;
         device.bind()?;
-        Ok(Self { workspace, prepared: HashMap::new(), context: Context::new(api, reduction)?, device: device.clone() })
+        let is_slow = matches!(reduction, Reduction::Never) && device.arch.sm == 90;
+        let context = Context::new(api, reduction, if is_slow { HOPPER_LEAST_ROWS } else { 0 })?;
+        Ok(Self { workspace, prepared: HashMap::new(), context, device: device.clone() })
     }
 
     /// Queues the product on the stream.
@@ -187,7 +195,7 @@ impl Gemm {
 }
 
 impl Context {
-    fn new(api: &'static Api, reduction: Reduction) -> Result<Self, Error> {
+    fn new(api: &'static Api, reduction: Reduction, least_rows: usize) -> Result<Self, Error> {
         // SAFETY: each call fills a live handle, or reads an attribute of the type that the header gives.
         unsafe {
             let library = Owned::new(|handle| (api.cublasLtCreate)(handle), api.cublasLtDestroy)?;
@@ -199,7 +207,7 @@ impl Context {
             for attribute in cublaslt::PREF_MIN_ALIGNMENT_BYTES {
                 set(prefer, &preference, attribute, ALIGNMENT_BYTES)?;
             }
-            Ok(Self { api, preference, library })
+            Ok(Self { api, least_rows, preference, library })
         }
     }
 
@@ -236,12 +244,14 @@ impl Context {
             layout(Element::Bf16, matrix, rows, columns)
         };
         let operation = self.operation(transposed)?;
-        let layouts = [
-            factor(product.weight, width, transposed != Transposed::Neither)?,
-            factor(product.input, rows, transposed == Transposed::Both)?,
-            layout(product.out_element, product.out, rows, width)?,
-        ];
-        let [weight, input, out] = &layouts;
+        let layouts = |rows| {
+            Ok::<_, Error>([
+                factor(product.weight, width, transposed != Transposed::Neither)?,
+                factor(product.input, rows, transposed == Transposed::Both)?,
+                layout(product.out_element, product.out, rows, width)?,
+            ])
+        };
+        let [weight, input, out] = &layouts(rows.max(self.least_rows))?;
         let mut best = Heuristic::default();
         let mut found = 0;
         // SAFETY: every handle is live, and there is room for the one result that we ask for.
@@ -261,7 +271,7 @@ impl Context {
         };
         let status = if status == 0 && found == 0 { cublaslt::NOT_SUPPORTED } else { status };
         check(status, &format!("choosing a kernel for {rows} rows of {depth} inputs and {width} outputs"))?;
-        Ok(Prepared { operation, layouts, algorithm: best.algorithm })
+        Ok(Prepared { operation, layouts: layouts(rows)?, algorithm: best.algorithm })
     }
 }
 

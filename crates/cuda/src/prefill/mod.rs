@@ -108,6 +108,8 @@ struct Sequence<'a> {
     state: StateId,
     /// The state that it goes on from, if that is not its own.
     state_before: Option<StateId>,
+    /// See [`Chunk::snapshots`].
+    snapshots: &'a [(usize, StateId)],
 }
 
 struct Input<'a> {
@@ -135,7 +137,7 @@ pub struct Program {
     lasting_steps: usize,
     scratch: DeviceBuffer,
     tokens: DeviceBuffer,
-    /// The addresses of the sequences' pages. It grows with them.
+    /// The addresses of the sequences' pages and snapshots. It grows with them.
     pages: DeviceBuffer,
     sampler: Sampler,
     choices: DeviceBuffer,
@@ -182,13 +184,13 @@ impl Program {
         trace: Option<&mut Vec<Span>>,
         pause: Option<Pause<'_>>,
     ) -> Result<Progress, Error> {
-        let Chunk { tokens, position, pages, state, outputs, processors } = *chunk;
+        let Chunk { tokens, position, pages, state, snapshots, outputs, processors } = *chunk;
         let choices = match outputs {
             Outputs::None | Outputs::Later(_) => vec![],
             Outputs::Sample(sampling) => self.sampler.choices(&[(sampling, processors)])?,
             Outputs::Score(tokens) => tokens.iter().copied().map(Choice::score).collect(),
         };
-        let sequences = [Sequence { rows: 0..tokens.len(), position, pages, state, state_before: None }];
+        let sequences = [Sequence { rows: 0..tokens.len(), position, pages, state, state_before: None, snapshots }];
         let finished = if let Outputs::Later(rows) = outputs { rows } else { choices.len() };
         // Staged weights, jobs and a trace's events all last from one step to another.
         let is_plain = bound.weights.host_bytes().is_empty() && bound.mailbox.is_none() && trace.is_none();
@@ -314,8 +316,15 @@ impl Program {
         let mut sequences = Vec::new();
         for sequence in input.sequences {
             let pages = (sequence.position + sequence.rows.len()).div_ceil(PAGE_POSITIONS);
+            let snapshots = size_of_val(&*addresses) as u64;
+            let table = addresses.len();
+            addresses.resize(table + pages, 0);
+            for &(position, state) in sequence.snapshots {
+                addresses[table..][position / PAGE_POSITIONS - 1] = cache.state_address(state);
+            }
             sequences.push(BoundSequence {
                 position: sequence.position,
+                snapshots,
                 page_tables: size_of_val(&*addresses) as u64,
                 table_bytes: (pages * size_of::<u64>()) as u64,
                 state: cache.state_address(sequence.state),
@@ -338,6 +347,7 @@ impl Program {
         // Only now is it known where the tables lie.
         for sequence in &mut sequences {
             sequence.page_tables += self.pages.address();
+            sequence.snapshots += self.pages.address();
         }
         Ok(sequences)
     }

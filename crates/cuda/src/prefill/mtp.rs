@@ -1,6 +1,6 @@
 //! The steps that bring an MTP layer the hidden state of the position before, for the rows of a chunk.
 
-use soliton_plan::{Carry, Error, Pair};
+use soliton_plan::{Carry, Error, PAGE_POSITIONS, Pair};
 
 use super::params;
 use super::steps::Pass;
@@ -14,7 +14,7 @@ impl Pass<'_> {
             embedded: self.matrix(pair.embedded),
             residual: self.matrix(model.residual),
             out: self.matrix(pair.out),
-            first: if self.sequence.position == 0 { 0 } else { self.hidden_states()[0] },
+            first: if self.sequence.position == 0 { 0 } else { self.hidden_state() },
             gains: norms.map(|norm| self.weights.address(norm.gain)),
             eps: norms.map(|norm| norm.eps),
             width: self.width(pair.embedded) as u32,
@@ -24,18 +24,25 @@ impl Pass<'_> {
     }
 
     pub fn carry(&self, Carry { residual, norm }: Carry) -> Result<(), Error> {
+        let graph = &self.program.plan.graph;
+        let position = self.sequence.position;
         let parameter = params::Carry {
-            residual: self.matrix_at(residual, self.rows.end - 1, 0).address,
+            residual: self.matrix(residual),
             gain: self.weights.address(norm.gain),
-            hidden: self.hidden_states(),
+            hidden: self.hidden_state(),
+            snapshots: self.snapshots(state::hidden_offsets(graph)[0]),
             width: self.width(residual) as u32,
+            hidden_pitch: state::hidden_pitch(graph) as u32,
             eps: norm.eps,
+            rows: self.rows.len() as u32,
+            position: position as u64,
         };
+        let page_ends = (position % PAGE_POSITIONS + self.rows.len()) / PAGE_POSITIONS;
         // SAFETY: see the comment of `steps`.
-        unsafe { self.program.kernels.rows.carry.launch_early(1, &parameter) }
+        unsafe { self.program.kernels.rows.carry.launch_early(page_ends + 1, &parameter) }
     }
 
-    fn hidden_states(&self) -> [u64; 2] {
-        state::hidden_offsets(&self.program.plan.graph).map(|offset| self.sequence.state + offset as u64)
+    fn hidden_state(&self) -> u64 {
+        self.sequence.state + state::hidden_offsets(&self.program.plan.graph)[0] as u64
     }
 }

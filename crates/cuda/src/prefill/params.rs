@@ -88,13 +88,26 @@ header_of! {
         width: u32,
     }
 
-    /// As [`soliton_plan::Carry`], for one row.
+    /// Where a part of the recurrent state is copied to, at the ends of some pages.
+    struct Snapshots {
+        /// For each of the sequence's pages, a state or null.
+        states: u64 as "char* const*",
+        /// Of the part, in bytes.
+        offset: u64,
+    }
+
+    /// As [`soliton_plan::Carry`].
     struct Carry {
-        residual: u64 as "const float*",
+        residual: Matrix as "Matrix<const float>",
         gain: u64 as "const float*",
-        hidden: [u64; 2] as "float*",
+        /// The model's hidden state, which the guesses' follows.
+        hidden: u64 as "float*",
+        snapshots: Snapshots,
         width: u32,
+        hidden_pitch: u32,
         eps: f32,
+        rows: u32,
+        position: u64,
     }
 
     /// As [`soliton_plan::AddBranch`].
@@ -261,6 +274,7 @@ header_of! {
         out: Matrix as "Matrix<float>",
         /// Position p's input is in row p % MAX_TAPS.
         history: Matrix as "Matrix<float>",
+        snapshots: Snapshots,
         /// Channel after channel, each with its oldest tap first.
         weights: u64 as "const float*",
         /// Runs of rows, by pieces of 4 channels.
@@ -278,6 +292,7 @@ header_of! {
         out: Matrix as "Matrix<float>",
         /// A row for each dimension of each value head.
         memory: Matrix as "Matrix<float>",
+        snapshots: Snapshots,
         log_rate: u64 as "const float*",
         step_bias: u64 as "const float*",
         /// Block after block, each with one for each value head.

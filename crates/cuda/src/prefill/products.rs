@@ -11,7 +11,7 @@ use super::gemm::{Product, ROW_MULTIPLE};
 use super::kernels::{STREAMING, source};
 use super::params::{self, Extent, Matrix};
 use super::steps::Pass;
-use super::tiled::{Family, Kernel, Shape, TILE_ROWS};
+use super::tiled::{Family, Kernel, LARGEST_TILE, Shape, TILE_ROWS};
 use super::workspace::fetched_rows;
 use crate::compile::Source;
 use crate::device::{Arch, Device};
@@ -19,12 +19,15 @@ use crate::function::Function;
 use crate::quant::{BLOB_COLUMNS, Packing, Weight};
 use crate::weights::Layout;
 
+/// What a product's launches take, whatever its size.
+const LAUNCH_NANOSECONDS: usize = 6000;
+
 /// The most rows for which the tiled kernel takes a matrix. Beyond a few, cuBLASLt is faster on a dense one. The two
 /// are known to give the same bits only on Hopper.
 fn most_tiled_rows(arch: Arch, dense: bool) -> usize {
     match (dense, arch.has_warpgroups()) {
         (false, _) => usize::MAX,
-        (true, true) => std::env::var("X_DENSE").map_or(128, |x| x.parse().unwrap()),
+        (true, true) => 64,
         (true, false) => 0,
     }
 }
@@ -131,6 +134,10 @@ pub struct Destination {
 }
 
 impl Destination {
+    fn below(self, rows: usize) -> Self {
+        Self { matrix: self.at_column(rows * self.matrix.pitch as usize), ..self }
+    }
+
     pub fn at_column(self, column: usize) -> Matrix {
         Matrix { address: self.matrix.address + (column * self.element.bytes()) as u64, ..self.matrix }
     }
@@ -154,35 +161,61 @@ impl Pass<'_> {
         out: Destination,
     ) -> Result<(), Error> {
         for (dense, run) in runs(linear, self.weights.layout()) {
-            let kernel = self.choose_kernel(dense, width(run));
-            if let Some(kernel) = kernel {
-                self.arrange(workspace, linear.input, kernel.shape, run[0])?;
+            let cut = self.choose_cut(dense, width(run), self.depth(linear.input));
+            for rows in [0..cut, cut..self.rows.len()].into_iter().filter(|rows| !rows.is_empty()) {
+                let pass = Pass { rows: self.rows.start + rows.start..self.rows.start + rows.end, ..*self };
+                pass.multiply_run(workspace, linear, (dense, run), slot, out.below(rows.start))?;
             }
-            let launch = |workspace: &mut Workspace, spans: &[Span]| match kernel {
-                Some(kernel) => self.launch_tiled(workspace, kernel, linear, spans, out),
-                None => self.launch_library(workspace, linear, spans, out),
-            };
-            let mut found = Vec::new();
-            for part in run {
-                if let Some(weight) = workspace.find(self.weights, part.weight, slot) {
-                    found.push(Span { weight, width: padded(part), column: part.column });
-                    continue;
-                }
-                for rows in fetched_rows(self.weights.layout(), part.weight, padded(part)) {
-                    let weight = workspace.fetch(self.weights, part.weight, &rows)?;
-                    launch(workspace, &[Span { weight, width: rows.len(), column: part.column + rows.start }])?;
-                }
-            }
-            launch(workspace, &found)?;
         }
         Ok(())
     }
 
-    fn choose_kernel(&self, dense: bool, width: usize) -> Option<&Kernel> {
-        let (device, rows) = (&self.program.device, self.rows.len());
-        let kernels = self.program.kernels.products.tiled[usize::from(dense)].iter();
-        let cheapest = || kernels.min_by_key(|kernel| kernel.shape.cost(device.info.sms, rows, width));
-        (rows <= most_tiled_rows(device.arch, dense)).then(|| cheapest().expect("some shape fits every card"))
+    fn multiply_run(
+        &self,
+        workspace: &mut Workspace,
+        linear: &Linear,
+        (dense, run): (bool, &[Part]),
+        slot: Option<usize>,
+        out: Destination,
+    ) -> Result<(), Error> {
+        let kernel = self.choose_kernel(dense, self.rows.len(), width(run)).map(|(kernel, _)| kernel);
+        if let Some(kernel) = kernel {
+            self.arrange(workspace, linear.input, kernel.shape, run[0])?;
+        }
+        let launch = |workspace: &mut Workspace, spans: &[Span]| match kernel {
+            Some(kernel) => self.launch_tiled(workspace, kernel, linear, spans, out),
+            None => self.launch_library(workspace, linear, spans, out),
+        };
+        let mut found = Vec::new();
+        for part in run {
+            if let Some(weight) = workspace.find(self.weights, part.weight, slot) {
+                found.push(Span { weight, width: padded(part), column: part.column });
+                continue;
+            }
+            for rows in fetched_rows(self.weights.layout(), part.weight, padded(part)) {
+                let weight = workspace.fetch(self.weights, part.weight, &rows)?;
+                launch(workspace, &[Span { weight, width: rows.len(), column: part.column + rows.start }])?;
+            }
+        }
+        launch(workspace, &found)
+    }
+
+    /// With its cost. There is none if the library takes the product.
+    fn choose_kernel(&self, dense: bool, rows: usize, width: usize) -> Option<(&Kernel, usize)> {
+        let (device, kernels) = (&self.program.device, &self.program.kernels.products.tiled[usize::from(dense)]);
+        let costs = kernels.iter().map(|kernel| (kernel, kernel.shape.cost(device.info.sms, rows, width)));
+        let cheapest = || costs.min_by_key(|&(_, cost)| cost).expect("some shape fits every card");
+        (rows <= most_tiled_rows(device.arch, dense)).then(cheapest)
+    }
+
+    /// Rows that would only start another wave of large tiles are better in a launch of their own, with small ones.
+    fn choose_cut(&self, dense: bool, width: usize, depth: usize) -> usize {
+        let time = |rows| {
+            let kernel = self.choose_kernel(dense, rows, width).filter(|_| rows > 0);
+            kernel.map_or(0, |(_, cost)| LAUNCH_NANOSECONDS + cost * depth.div_ceil(BLOB_COLUMNS))
+        };
+        let cuts = (0..if dense { 0 } else { self.rows.len() }).step_by(LARGEST_TILE);
+        cuts.min_by_key(|&cut| time(cut) + time(self.rows.len() - cut)).unwrap_or(0)
     }
 
     fn depth(&self, input: BufferId) -> usize {

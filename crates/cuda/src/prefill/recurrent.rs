@@ -95,6 +95,10 @@ impl Pass<'_> {
         Matrix { address: self.sequence.state + offset as u64, pitch: pitch as u64 }
     }
 
+    pub fn snapshots(&self, offset: usize) -> params::Snapshots {
+        params::Snapshots { states: self.sequence.snapshots, offset: offset as u64 }
+    }
+
     /// Copies a part of the state that the sequence goes on from, if there is one.
     fn inherit(&self, offset: usize, bytes: usize) -> Result<(), Error> {
         let Some(before) = self.sequence.state_before else { return Ok(()) };
@@ -118,6 +122,7 @@ impl Pass<'_> {
             input: self.matrix(input),
             out: self.matrix(out),
             history: self.in_state(state::history_offset(shape, recurrence), state::history_pitch(shape)),
+            snapshots: self.snapshots(state::history_offset(shape, recurrence)),
             weights: self.weights.address(taps),
             extent,
             rows: self.rows.len() as u32,
@@ -145,6 +150,7 @@ impl Pass<'_> {
                 b: self.matrix_at(delta.gates, row, delta.b_column),
                 out: self.matrix_at(delta.out, row, 0),
                 memory: self.in_state(state::memory_offset(shape, delta.recurrence), state::memory_pitch(shape)),
+                snapshots: self.snapshots(state::memory_offset(shape, delta.recurrence)),
                 log_rate: self.weights.address(delta.log_rate),
                 step_bias: self.weights.address(delta.step_bias),
                 records,

@@ -31,6 +31,8 @@ pub struct BoundSequence {
     pub state: u64,
     /// The state that the sequence goes on from, if that is not its own.
     pub state_before: Option<u64>,
+    /// A table with, for each page, the state that gets a snapshot at its end, or null.
+    pub snapshots: u64,
 }
 
 /// Whether a step is launched for each sequence in turn.

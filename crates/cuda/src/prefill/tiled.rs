@@ -10,7 +10,8 @@ use crate::function::{Block, Function};
 use crate::quant::{BLOB_COLUMNS, Packing};
 
 /// The rows of a tile, in each size that there is.
-pub const TILE_ROWS: [usize; 4] = [32, 64, 128, 256];
+pub const TILE_ROWS: [usize; 4] = [32, 64, 128, LARGEST_TILE];
+pub const LARGEST_TILE: usize = 256;
 
 /// Before the inputs, in shared memory.
 const BARRIER_BYTES: usize = 1024;
@@ -36,23 +37,36 @@ pub struct Shape {
     stages: usize,
     /// On one SM.
     resident_blocks: usize,
+    /// See [`Family::costs`].
+    costs: [usize; 2],
 }
 
 impl Family {
     /// The first shape that leaves each warp room for two blobs of its weights, if there is one.
     pub fn shape(self, arch: Arch, tile_rows: usize) -> Option<Shape> {
         let shapes: &[[usize; 3]] = match (tile_rows, arch.has_warpgroups()) {
-            (..=64, true) => &[[4, 3, 3], [4, 3, 2], [4, 4, 1]],
-            (..=64, false) => &[[4, 3, 1], [4, 2, 1]],
-            (..=128, true) => &[[8, 3, 2], [8, 4, 1]],
-            (..=128, false) => &[[8, 3, 1], [4, 3, 1]],
+            (32 | 64, true) => &[[4, 3, 3], [4, 3, 2], [4, 4, 1]],
+            (32 | 64, false) => &[[4, 3, 1], [4, 2, 1]],
+            (128, true) => &[[8, 3, 2], [8, 4, 1]],
+            (128, false) => &[[8, 3, 1], [4, 3, 1]],
             (_, true) => &[[8, 4, 1]],
             (_, false) => &[],
         };
         let blob_bytes = Packing::each_of(self.formats).map(group_bytes).max()?;
+        let costs = self.costs(tile_rows);
         let shape =
-            |&[warps, stages, resident_blocks]: &[usize; 3]| Shape { tile_rows, warps, stages, resident_blocks };
+            |&[warps, stages, resident_blocks]: &[usize; 3]| Shape { tile_rows, warps, stages, resident_blocks, costs };
         shapes.iter().map(shape).find(|shape| shape.warp_bytes(arch, shape.resident_blocks) >= 4 * blob_bytes)
+    }
+
+    /// The nanoseconds that Hopper takes for each blob of depth: at least, and for each block that an SM gets.
+    fn costs(self, tile_rows: usize) -> [usize; 2] {
+        let size = TILE_ROWS.iter().position(|&rows| rows == tile_rows).expect("it is one of the sizes");
+        if self.formats == Packing::TWELVE.bit() {
+            [[450, 730], [500, 860], [0, 2250], [0, 2900]][size]
+        } else {
+            [[130, 430], [200, 580], [250, 1300], [0, 2600]][size]
+        }
     }
 
     pub fn source(self, arch: Arch, shape: Shape) -> Source {
@@ -87,14 +101,10 @@ impl Shape {
         width.div_ceil(self.warps * COLUMN_GROUP * if gates { 1 } else { 2 })
     }
 
-    /// The nanoseconds that an H100 takes for each blob of a product's depth.
+    /// The nanoseconds that Hopper takes for each blob of a product's depth.
     pub fn cost(self, sms: usize, rows: usize, width: usize) -> usize {
-        let (first, each) = match self.tile_rows {
-            ..=32 => (160, 400),
-            ..=64 => (270, 520),
-            ..=128 => (350, 1300 * self.warps / 8),
-            _ => (0, 2500),
-        };
+        let [first, each] = self.costs;
+        let each = if self.tile_rows > 64 { each * self.warps / 8 } else { each };
         first + each * (rows.div_ceil(self.tile_rows) * self.blocks_across(width, false)).div_ceil(sms)
     }
 }
@@ -135,7 +145,7 @@ fn group_bytes(packing: Packing) -> usize {
 
 /// The room for a product's arranged input.
 pub fn arranged_bytes(rows: usize, depth: usize) -> usize {
-    rows.next_multiple_of(TILE_ROWS[TILE_ROWS.len() - 1]) * depth.next_multiple_of(BLOB_COLUMNS) * Element::Bf16.bytes()
+    rows.next_multiple_of(LARGEST_TILE) * depth.next_multiple_of(BLOB_COLUMNS) * Element::Bf16.bytes()
 }
 
 /// Every shape for dense matrices, for 12 bits, for Q4_K_M, and for all quantised formats at once.

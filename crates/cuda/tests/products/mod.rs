@@ -1,6 +1,6 @@
 //! No bit depends on how weights are held, or on which kernel multiplies them.
 
-use soliton_conformance::{Block, Edited, Fingerprint, Model, Shape, fingerprint_with};
+use soliton_conformance::{Block, Edited, Fingerprint, Model, Shape, check_batch, fingerprint_with};
 use soliton_cuda::Options;
 use soliton_graph::{Format, Tensor, WeightSpec};
 
@@ -31,31 +31,77 @@ fn twelve_bits(portable: bool, shape: Shape, batches: &[usize]) {
     assert_eq!(whole, packed, "{shape:?}");
 }
 
-fn twelve_bits_everywhere(portable: bool) {
-    twelve_bits(portable, Shape { width: 328, inner: 1100, ..in_bf16() }, &[1, 3, 16, 32, 64]);
+/// Depths end in the middle of a unit, and tiles with a lone group.
+fn odd() -> Shape {
+    Shape { width: 328, inner: 1100, ..in_bf16() }
+}
+
+fn twelve_bits_in_other_models(portable: bool) {
     twelve_bits(portable, Shape { offloaded: &["k", "up", "head"], ..in_bf16() }, &[1]);
     twelve_bits(portable, Shape { mix: vec![Format::Bf16], ..Shape::hybrid() }, &[1]);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn twelve_bits_change_no_bit_of_a_small_model() {
-    twelve_bits(false, in_bf16(), &[1]);
+fn twelve_bits_change_no_bit_of_one_row() {
+    twelve_bits(false, odd(), &[1]);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn twelve_bits_change_no_bit_on_the_native_path() {
-    twelve_bits_everywhere(false);
+fn twelve_bits_change_no_bit_of_a_batch_on_the_native_path() {
+    twelve_bits(false, odd(), &[3, 16, 32, 64]);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn twelve_bits_change_no_bit_on_the_portable_path() {
-    twelve_bits_everywhere(true);
+fn twelve_bits_change_no_bit_of_other_models_on_the_native_path() {
+    twelve_bits_in_other_models(false);
 }
 
-/// The FFN is wide enough that each size of chunk takes the tile of that size.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn twelve_bits_change_no_bit_of_a_batch_on_the_portable_path() {
+    twelve_bits(true, odd(), &[3, 16, 32, 64]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn twelve_bits_change_no_bit_of_other_models_on_the_portable_path() {
+    twelve_bits_in_other_models(true);
+}
+
+/// A wide model's large batches take more groups at once on Hopper. Few workers leave them tiles of many sizes.
+fn wide_tiles(mix: Vec<Format>, twelve_bits: bool) {
+    let _turn = turn();
+    let blocks = vec![Block::Attention, Block::FeedForward];
+    let model =
+        Shape { width: 3072, inner: 256, vocab: 120, blocks, mix, ..Shape::small() }.with_heads(8, 2, 32).model();
+    let mut cuda = open(Options { workers: Some(7), twelve_bits: Some(twelve_bits), ..Options::default() });
+    for rows in [32, 64] {
+        assert_eq!(check_batch(&mut cuda, &model, rows), Ok(()));
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn wide_tiles_change_no_bit_in_twelve_bits() {
+    wide_tiles(vec![Format::Bf16], true);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn wide_tiles_change_no_bit_in_two_formats() {
+    wide_tiles(vec![Format::Bf16, Format::Q4K], false);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn wide_tiles_change_no_bit_in_many_formats() {
+    wide_tiles(vec![Format::Q4K, Format::Q6K, Format::Iq4Xs, Format::Q8_0], false);
+}
+
+/// The FFN is wide enough that each size of chunk takes the tile of that size, and the last takes two sizes.
 fn tiles(portable: bool) {
     let _turn = turn();
     let options = Options { portable, twelve_bits: Some(true), ..Options::default() };

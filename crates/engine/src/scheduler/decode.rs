@@ -15,7 +15,6 @@ use crate::history::Arithmetic;
 use crate::job::Kind;
 use crate::slot::OwnedRows;
 use crate::speculation::{Launched, MAX_DRAFT_TOKENS};
-use crate::states::Purpose;
 
 /// Requests join and leave between launches, so launches are short; the device idles between them,
 /// so they are no shorter than this.
@@ -119,7 +118,7 @@ impl<B: Backend> Scheduler<B> {
         if self.memory.extend(runner, slot, cached + part.tokens.len(), 0).is_err() {
             part.tokens.truncate(part.known);
         }
-        if let Err(error) = self.memory.snapshot(runner, slot, Purpose::Reply) {
+        if let Err(error) = self.memory.snapshot_reply(runner, slot) {
             let error = self.judge(error);
             self.running[part.index].fail(error);
             return false;

@@ -10,7 +10,7 @@ use soliton_plan::{Backend, Outputs, PAGE_POSITIONS, Pause, Progress};
 use super::{Scheduler, deliver};
 use crate::history::Arithmetic;
 use crate::slot::Paused;
-use crate::states::{Purpose, States};
+use crate::states::States;
 use crate::{Error, Settings};
 
 /// After a launch that is longer than this, prompts' turn is longer in proportion, so that they keep their share.
@@ -21,6 +21,8 @@ const PAUSED_SHARE: f64 = 1.0 / 3.0;
 
 /// What prompts may have between two launches, and what they have had.
 pub(super) struct Turn {
+    /// See [`Settings::prefill_first`].
+    is_endless: bool,
     most_rows: usize,
     most_time: Option<Duration>,
     rows: usize,
@@ -37,7 +39,8 @@ impl Turn {
         } else {
             (settings.rows_between_launches.max(PAGE_POSITIONS).min(chunk), settings.time_between_launches)
         };
-        Self { most_rows, most_time, rows: 0, time: Duration::ZERO, latest_launch: Duration::ZERO, is_cut_short: false }
+        let (is_endless, zero) = (settings.prefill_first, Duration::ZERO);
+        Self { is_endless, most_rows, most_time, rows: 0, time: zero, latest_launch: zero, is_cut_short: false }
     }
 
     /// After a launch that took `time`.
@@ -90,7 +93,7 @@ impl<B: Backend> Scheduler<B> {
         if self.running[index].paused.is_none() {
             self.passed = if is_first { 0 } else { self.passed + chunk.rows };
             let has_passed = !is_first && self.running[index].next() == Some(Arithmetic::Decode);
-            self.turn.is_cut_short |= has_passed && self.prompts().count() == 1;
+            self.turn.is_cut_short |= has_passed && !self.turn.is_endless && self.prompts().count() == 1;
         }
     }
 
@@ -113,6 +116,9 @@ impl<B: Backend> Scheduler<B> {
         }
         let (end, prompt, scoring) = (slot.cached + rows, slot.prompt_len(), slot.is_scoring());
         let tile = runner.chunk_target(rows).output_rows;
+        if pause.is_none_or(|pause| pause.from == 0) {
+            self.memory.plan_snapshots(runner, slot, end);
+        }
         slot.state_reached(None);
         let chunk = slot.chunk(rows, tile);
         let later = if let Outputs::Later(rows) = chunk.outputs { rows } else { 0 };
@@ -134,12 +140,10 @@ impl<B: Backend> Scheduler<B> {
             }
         }
         if scoring || slot.poisoned {
+            self.memory.free_states(slot.states.as_mut().map(States::drop_due).unwrap_or_default());
             return Ok(());
         }
-        self.memory.share(runner, slot, prompt)?;
-        if end.is_multiple_of(PAGE_POSITIONS) {
-            self.memory.snapshot(runner, slot, Purpose::Prompt)?;
-        }
-        Ok(())
+        self.memory.share(slot, prompt);
+        self.memory.keep_snapshots(runner, slot, end)
     }
 }

@@ -82,7 +82,7 @@ const fn digits<const N: usize>(first: usize, run: usize) -> [u8; N] {
 
 /// IQ1's numbers are -1, 0 or 1, plus or less an eighth. Here that choice is an index's twelfth bit, so its grid comes
 /// twice, the second time with the next three levels.
-const IQ1_DIGITS: [u8; 4096 * 8] = {
+static IQ1_DIGITS: [u8; 4096 * 8] = {
     let (once, mut twice, mut at) = (digits::<{ 2048 * 8 }>(2560, 8), [0; _], 0);
     while at < once.len() {
         twice[at] = once[at];

@@ -69,6 +69,11 @@ pub(super) fn run<S: Simd>(s: S, head: &Head<'_>, room: &mut Lines) {
         let end = task.rows.end.min(first + BLOCK - task.inputs[first].position % BLOCK);
         work.probe(s, head, first..end);
         work.advance(s, head, first..end);
+        if let Some(snapshot) = task.inputs[end - 1].snapshot {
+            // SAFETY: no other task has these dimensions, in any state.
+            let copy = unsafe { head.memory.of(snapshot) }.as_chunks_mut().0;
+            copy.iter_mut().enumerate().for_each(|(index, line)| *line = work.state[place(index)].0);
+        }
         first = end;
     }
     memory.iter_mut().enumerate().for_each(|(index, line)| *line = work.state[place(index)]);

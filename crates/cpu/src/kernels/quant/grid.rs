@@ -70,10 +70,10 @@ pub fn look_up<Q: Quant>(stored: &[u8], out: &mut Digits) {
                 *index = u16::from(low) | (u16::from(high) << 8);
             }
         }
-        // SAFETY: an index has 8 + `high_bits` bits, and there is a word for each such number.
-        out.iter_mut()
-            .zip(&indices)
-            .for_each(|(out, &index)| *out = unsafe { *words.get_unchecked(usize::from(index)) });
+        for (out, &index) in out.iter_mut().zip(&indices) {
+            // SAFETY: an index has 8 + `high_bits` bits, and there is a word for each such number.
+            *out = unsafe { *words.get_unchecked(usize::from(index)) };
+        }
     }
 }
 

@@ -9,7 +9,7 @@ constexpr u32 PAIRS = TILE_GROUPS / 2;
 constexpr u32 SLICES = ROWS <= 8 || (ROWS <= 32 && (!HAS_BLOBS || TWELVE_BITS) && __CUDA_ARCH__ < 1000) ? 2 : 1;
 
 // With one slice of many rows, each piece is replaced by the next slice's as soon as it has been used.
-constexpr bool REFILLS = SLICES == 1 && ROWS >= 32;
+constexpr bool REFILLS = SLICES == 1 && ROWS >= (TWELVE_BITS ? 64 : 32);
 
 // A thread's place in the depth. Inputs and weights are zero from the depth up to a multiple of 8.
 struct Input {
@@ -50,7 +50,7 @@ struct Slice {
 using Sums = float[PAIRS][OCTETS][4];
 
 // Multiplies COUNT pairs from FIRST on, in one run of code. A lone last group is paired with itself.
-// With REFILLS they are all of the tile's, and `refill(unit, octet)` follows a piece's last use.
+// With REFILLS, `refill(unit, octet)` follows each piece's use.
 template <class F, u32 FIRST, u32 COUNT, class Refill>
 DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const char*& page, u32 groups, const Reach& r,
                            Refill refill) {
@@ -68,21 +68,24 @@ DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const c
     starts[i] = page + (present ? group : group - 1) % PAGE_GROUPS * PITCH;
   }
 #pragma unroll
-  for (u32 i = 0; i < 2 * COUNT; i++) readers[i].open(starts[i], r);
+  for (u32 i = 0; i < 2 * COUNT && !TWELVE_BITS; i++) readers[i].open(starts[i], r);
+  uint4 patched[2 * COUNT][UNITS] = {};
+  if constexpr (TWELVE_BITS) read_twelve_bits(patched, starts, 2 * COUNT, r);
+  auto piece = [&](u32 i, u32 unit) { return TWELVE_BITS ? patched[i][unit] : readers[i].piece(unit, r); };
 #pragma unroll
   for (u32 unit = 0; unit < UNITS && REFILLS; unit++) {
     uint4 w[2 * COUNT];
 #pragma unroll
-    for (u32 i = 0; i < 2 * COUNT; i++) w[i] = readers[i].piece(unit, r);
+    for (u32 i = 0; i < 2 * COUNT; i++) w[i] = piece(i, unit);
 #pragma unroll
     for (u32 octet = 0; octet < OCTETS; octet++) {
       uint4 x = slice.x[unit][octet];
 #pragma unroll
       for (u32 i = 0; i < 2 * COUNT; i += 2)
-        mma(sums[i / 2][octet], {w[i].x, w[i + 1].x, w[i].y, w[i + 1].y}, x.x, x.y);
+        mma(sums[FIRST + i / 2][octet], {w[i].x, w[i + 1].x, w[i].y, w[i + 1].y}, x.x, x.y);
 #pragma unroll
       for (u32 i = 0; i < 2 * COUNT; i += 2)
-        mma(sums[i / 2][octet], {w[i].z, w[i + 1].z, w[i].w, w[i + 1].w}, x.z, x.w);
+        mma(sums[FIRST + i / 2][octet], {w[i].z, w[i + 1].z, w[i].w, w[i + 1].w}, x.z, x.w);
       refill(unit, octet);
     }
   }
@@ -90,8 +93,8 @@ DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const c
   for (u32 unit = 0; unit < UNITS && !REFILLS; unit++)
 #pragma unroll
     for (u32 pair = 0; pair < COUNT; pair++) {
-      uint4 a = readers[2 * pair].piece(unit, r);
-      uint4 b = readers[2 * pair + 1].piece(unit, r);
+      uint4 a = piece(2 * pair, unit);
+      uint4 b = piece(2 * pair + 1, unit);
 #pragma unroll
       for (u32 octet = 0; octet < OCTETS; octet++)
         mma(sums[FIRST + pair][octet], {a.x, b.x, a.y, b.y}, slice.x[unit][octet].x, slice.x[unit][octet].y);
@@ -101,7 +104,7 @@ DEVICE void multiply_pairs(Sums& sums, const Slice& slice, Pages& pages, const c
     }
 #pragma unroll
   for (u32 i = 0; i < 2 * COUNT && REFILLS; i += PAGE_GROUPS)
-    if (i + 1 < 2 * COUNT || i < groups) Pages::release_slot(r.thread % 32, slots[i]);
+    if (i + 1 < 2 * COUNT || 2 * FIRST + i < groups) Pages::release_slot(r.thread % 32, slots[i]);
   if (!REFILLS && (END % PAGE_GROUPS == 0 || END >= groups))
     pages.release(r.thread % 32, div_up(min(END, groups), PAGE_GROUPS) - 2 * FIRST / PAGE_GROUPS);
 }
@@ -110,7 +113,8 @@ template <class F, u32 FIRST = 0>
 DEVICE void multiply(Sums& sums, const Slice& slice, Pages& pages, const char* page, u32 groups, const Reach& r) {
   // Two pairs are decoded together, so that one's arithmetic fills the other's waits. It gains 2%, and with many
   // formats it would double the time to compile.
-  constexpr u32 COUNT = Reader<F>::PITCH != group_pitch(0) && ROWS <= 16 && count_bits(FORMATS) <= 3 ? 2 : 1;
+  constexpr bool QUANTISED = Reader<F>::PITCH != group_pitch(0) && !TWELVE_BITS;
+  constexpr u32 COUNT = QUANTISED && ROWS <= 16 && count_bits(FORMATS) <= 3 ? 2 : 1;
   auto none = [](u32, u32) {};
   if (COUNT > 1 && groups <= 2 * FIRST + 2)
     return multiply_pairs<F, FIRST, 1>(sums, slice, pages, page, groups, r, none);
@@ -119,13 +123,22 @@ DEVICE void multiply(Sums& sums, const Slice& slice, Pages& pages, const char* p
     if (groups > 2 * (FIRST + COUNT)) multiply<F, FIRST + COUNT>(sums, slice, pages, page, groups, r);
 }
 
-template <class F, u32 COUNT = PAIRS, class Refill>
+// All the tile's pairs from FIRST on go together, which leaves the refills the most time to arrive.
+template <class F, u32 FIRST = 0, u32 COUNT = PAIRS - FIRST, class Refill>
 DEVICE void multiply_and_refill(Sums& sums, const Slice& slice, Pages& pages, u32 groups, const Reach& r,
                                 Refill refill) {
-  if constexpr (COUNT > 1)
-    if (groups <= 2 * (COUNT - 1)) return multiply_and_refill<F, COUNT - 1>(sums, slice, pages, groups, r, refill);
   const char* page = nullptr;
-  multiply_pairs<F, 0, COUNT>(sums, slice, pages, page, groups, r, refill);
+  if constexpr (COUNT == 4 && TWELVE_BITS) {
+    // There are no registers to patch so many.
+    if (groups <= 4) return multiply_and_refill<F, 0, 2>(sums, slice, pages, groups, r, refill);
+    multiply_pairs<F, 0, 2>(sums, slice, pages, page, 4, r, [](u32, u32) {});
+    multiply_and_refill<F, 2>(sums, slice, pages, groups, r, refill);
+  } else {
+    if constexpr (COUNT > 1)
+      if (groups <= 2 * (FIRST + COUNT - 1))
+        return multiply_and_refill<F, FIRST, COUNT - 1>(sums, slice, pages, groups, r, refill);
+    multiply_pairs<F, FIRST, COUNT>(sums, slice, pages, page, groups, r, refill);
+  }
 }
 
 // Adds up the warps' sums through shared memory, an octet at a time. `again` says that it is in use.

@@ -51,10 +51,15 @@ DEVICE void read_ahead(Pieces& pieces, Pages& pages, u32 groups, const Reach& r)
   for (u32 group = 0; group < BAND_GROUPS; group++) {
     if (group && group >= groups) break;
     if (group % PAGE_GROUPS == 0) slot = pages.take();
-    Reader<F> reader;
-    reader.open(shared().pages[slot] + group % PAGE_GROUPS * PITCH, r);
+    const char* start = shared().pages[slot] + group % PAGE_GROUPS * PITCH;
+    if constexpr (TWELVE_BITS) {
+      read_twelve_bits(reinterpret_cast<uint4(&)[1][UNITS]>(pieces[group]), {start}, 1, r);
+    } else {
+      Reader<F> reader;
+      reader.open(start, r);
 #pragma unroll
-    for (u32 unit = 0; unit < UNITS; unit++) pieces[group][unit] = reader.piece(unit, r);
+      for (u32 unit = 0; unit < UNITS; unit++) pieces[group][unit] = reader.piece(unit, r);
+    }
     if ((group + 1) % PAGE_GROUPS == 0 || group + 1 == groups) Pages::release_slot(r.thread % 32, slot);
   }
 }
@@ -72,18 +77,30 @@ DEVICE void multiply_step(Sums& sums, Input& in, Pages& pages, u32 groups, const
     Pages::release_slot(r.thread % 32, slot);
     if (second != slot) Pages::release_slot(r.thread % 32, second);
   };
-  Reader<F> readers[2 * COUNT];
+  auto start = [&](u32 i) { return shared().pages[i ? second : slot] + i % PAGE_GROUPS * PITCH; };
+  if constexpr (TWELVE_BITS) {
+    uint4 pieces[2][UNITS];
+    read_twelve_bits(pieces, {start(0), start(1)}, groups - 2 * FIRST, r);
+    release();
 #pragma unroll
-  for (u32 i = 0; i < 2 * COUNT; i++) readers[i].open(shared().pages[i ? second : slot] + i % PAGE_GROUPS * PITCH, r);
-  if (Reader<F>::READS_AT_OPEN) release();
+    for (u32 unit = 0; unit < UNITS; unit++) {
+      multiply(sums[FIRST], pieces[0][unit], pieces[1][unit], in.x[unit]);
+      if (FIRST + 1 == END) in.load(unit);
+    }
+  } else {
+    Reader<F> readers[2 * COUNT];
 #pragma unroll
-  for (u32 unit = 0; unit < UNITS; unit++) {
+    for (u32 i = 0; i < 2 * COUNT; i++) readers[i].open(start(i), r);
+    if (Reader<F>::READS_AT_OPEN) release();
 #pragma unroll
-    for (u32 i = 0; i < COUNT; i++)
-      multiply(sums[FIRST + i], readers[2 * i].piece(unit, r), readers[2 * i + 1].piece(unit, r), in.x[unit]);
-    if (FIRST + COUNT == END) in.load(unit);
+    for (u32 unit = 0; unit < UNITS; unit++) {
+#pragma unroll
+      for (u32 i = 0; i < COUNT; i++)
+        multiply(sums[FIRST + i], readers[2 * i].piece(unit, r), readers[2 * i + 1].piece(unit, r), in.x[unit]);
+      if (FIRST + COUNT == END) in.load(unit);
+    }
+    if (!Reader<F>::READS_AT_OPEN) release();
   }
-  if (!Reader<F>::READS_AT_OPEN) release();
   if constexpr (FIRST + COUNT < END) multiply_step<F, END, FIRST + COUNT>(sums, in, pages, groups, r);
 }
 

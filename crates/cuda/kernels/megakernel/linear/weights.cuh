@@ -82,3 +82,43 @@ struct Reader<Dense> {
     return *(int(unit * BLOB_COLUMNS) < r.depth ? first + 4 * WARPS * unit : &shared().zeros);
   }
 };
+
+// The pieces of GROUPS groups are decoded together, and then patched in one branch, which is seldom taken.
+template <u32 GROUPS>
+DEVICE void read_twelve_bits(uint4 (&pieces)[GROUPS][UNITS], const char* const (&groups)[GROUPS], u32 present,
+                             const Reach& r) {
+  using Packed = Blob<Twelve>;
+  int highest = 0;
+#pragma unroll
+  for (u32 i = 0; i < GROUPS; i++) {
+    // Four lanes share a row, and each reads the scale of one of its blobs.
+    const u32 mine = r.thread % UNITS;
+    u32 scales = Packed::factors(groups[i] + mine * Packed::BYTES, 0, r.thread % 32 / 4).first;
+    if (int(mine * BLOB_COLUMNS) >= r.depth + int(UNITS > 1 ? r.thread % 4 * 8 : 0)) scales = 0;
+#pragma unroll
+    for (u32 unit = 0; unit < UNITS; unit++) {
+      const char* blob = groups[i] + unit * Packed::BYTES;
+      const u32 nibbles = Packed::low_plane(blob, r.thread);
+      const u32 scale = UNITS > 1 ? __shfl_sync(FULL_WARP, scales, unit, 4) : scales;
+      pieces[i][unit] = Packed::unpatched(nibbles, Packed::low_bytes(blob, r.thread), scale);
+      highest = max(highest, int(nibbles));
+    }
+  }
+  if (!__any_sync(FULL_WARP, highest >= Packed::NEAR)) return;
+  // Asked afresh, so that no address of this path is kept in a register.
+  const u32 thread = thread_id();
+#pragma unroll
+  for (u32 i = 0; i < GROUPS * UNITS; i++) {
+    const u32 unit = i % UNITS;
+    const char* blob = groups[i / UNITS] + unit * Packed::BYTES;
+    const int mark = *reinterpret_cast<const volatile int*>(blob + 4 * thread);
+    // What was never loaded may look like a mark.
+    if (mark >= Packed::NEAR && i / UNITS < present && int(unit * BLOB_COLUMNS) < r.depth) {
+      uint4& piece = pieces[i / UNITS][i % UNITS];
+      auto load = [&](const volatile u32* whole) { piece = {whole[0], whole[1], whole[2], whole[3]}; };
+      load(reinterpret_cast<const u32*>(blob + Packed::NEAR_AT));
+      if (mark == Packed::FAR) load(Packed::far_piece(Packed::low_bytes(blob, thread)));
+    }
+  }
+  __syncwarp();
+}

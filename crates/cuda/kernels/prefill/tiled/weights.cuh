@@ -124,7 +124,11 @@ struct Reader<Dense> {
     return load_matrices(blob + lane % 8 * PITCH + 64 * unit + lane / 8 * 16);
   }
 
-  DEVICE static uint4 decode(const char*, u32, const Read& own) { return own; }
+  // ptxas makes each wgmma wait if a load fills its operand, so they pass through a zero that it cannot see.
+  DEVICE uint4 decode(const char*, u32, const Read& own) const {
+    const u32 zero = WARPGROUPS ? row_bytes % 2 : 0;
+    return {own.x | zero, own.y | zero, own.z | zero, own.w | zero};
+  }
 };
 
 // A ring of blobs in shared memory.
