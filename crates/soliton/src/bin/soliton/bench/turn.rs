@@ -34,10 +34,13 @@ fn since(start: Instant) -> f64 {
     1e3 * start.elapsed().as_secs_f64()
 }
 
-/// Times each of `cases` once in each round, so that a drift in speed favours none. The first round warms up.
+/// The runs of a case follow its own warm-up, since a GPU's clock stays low for a while after a long prompt.
 fn medians<T>(cases: &[T], runs: usize, mut time: impl FnMut(&T) -> Result<f64>) -> Result<Vec<f64>> {
-    let rounds = (0..=runs).map(|_| cases.iter().map(&mut time).collect()).collect::<Result<Vec<Vec<_>>>>()?;
-    Ok((0..cases.len()).map(|case| median(rounds[1..].iter().map(|round| round[case]))).collect())
+    let of_case = |case| {
+        let times = (0..=runs).map(|_| time(case)).collect::<Result<Vec<_>>>()?;
+        Ok(median(times.into_iter().skip(1)))
+    };
+    cases.iter().map(of_case).collect()
 }
 
 /// Both sides of each power of two, where kernels and programs change, and a length between each two.
