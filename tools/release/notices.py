@@ -1,4 +1,4 @@
-"""Prints the licences of the crates in the `soliton` binary for a target. Run it in the workspace's root."""
+"""Prints the licences of what is in the `soliton` binary for a target. Run it in the workspace's root."""
 
 import json
 import re
@@ -38,6 +38,7 @@ def main(target: str) -> None:
 
     for text, names in users.items():
         print("", "=" * 80, *names, "-" * 80, text, sep="\n")
+    print("", Path("crates/server/src/page/vendor/LICENSES.txt").read_text(encoding="utf-8"), sep="\n", end="")
 
 
 if __name__ == "__main__":
