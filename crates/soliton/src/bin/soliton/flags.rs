@@ -124,7 +124,7 @@ struct SplitFlags {
     fault: Vec<Fault>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingFlags {
     /// Divides the logits; 0 picks the likeliest token
@@ -201,7 +201,11 @@ impl ModelFlags {
 
 impl SamplingFlags {
     pub fn options(&self) -> GenerateOptions {
-        let options = with(GenerateOptions::new(), self.temperature, GenerateOptions::temperature);
+        self.apply(GenerateOptions::new())
+    }
+
+    pub fn apply(&self, options: GenerateOptions) -> GenerateOptions {
+        let options = with(options, self.temperature, GenerateOptions::temperature);
         let options = with(options, self.top_k, GenerateOptions::top_k);
         let options = with(options, self.top_p, GenerateOptions::top_p);
         let options = with(options, self.min_p, GenerateOptions::min_p);
@@ -209,6 +213,23 @@ impl SamplingFlags {
         let options = with(options, self.frequency_penalty, GenerateOptions::frequency_penalty);
         let options = with(options, self.presence_penalty, GenerateOptions::presence_penalty);
         with(options, self.seed, GenerateOptions::seed)
+    }
+
+    /// Each flag's name, and its value if it was given.
+    pub fn values(&self) -> [(&'static str, Option<String>); 8] {
+        fn text(value: Option<impl ToString>) -> Option<String> {
+            value.map(|value| value.to_string())
+        }
+        [
+            ("temperature", text(self.temperature)),
+            ("top-k", text(self.top_k)),
+            ("top-p", text(self.top_p)),
+            ("min-p", text(self.min_p)),
+            ("repetition-penalty", text(self.repetition_penalty)),
+            ("frequency-penalty", text(self.frequency_penalty)),
+            ("presence-penalty", text(self.presence_penalty)),
+            ("seed", text(self.seed)),
+        ]
     }
 }
 

@@ -1,6 +1,9 @@
 //! All that depends on the operating system.
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{env, io, process};
@@ -13,6 +16,16 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 /// Calls `handler`, on a thread of its own, at each Ctrl-C. A process can have only one.
 pub fn on_interrupt(handler: impl FnMut() + Send + 'static) -> Result<()> {
     ctrlc::set_handler(handler).context("cannot catch Ctrl-C")
+}
+
+/// Soliton's folder for what outlasts a run and is no cache. It is made if need be, for its owner alone.
+pub fn state_folder() -> Result<PathBuf> {
+    let chosen = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = chosen.or_else(|| Some(env::home_dir()?.join(".local/state"))).context("there is no home folder")?;
+    let folder = base.join("soliton");
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+    made.with_context(|| format!("cannot make {}", folder.display()))?;
+    Ok(folder)
 }
 
 /// In bytes, where the system is Linux.

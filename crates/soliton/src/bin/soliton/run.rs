@@ -9,7 +9,7 @@ use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 use soliton::{Chat, FinishReason, GenerateOptions, Generation, Model, internal};
 
-use crate::flags::{ModelFlags, SamplingFlags, Switch, with};
+use crate::flags::{ModelFlags, SamplingFlags, with};
 use crate::{chat, input, output, trace};
 
 #[derive(clap::Args)]
@@ -35,6 +35,9 @@ pub struct Args {
     /// Go on past the model's end tokens
     #[arg(long, help_heading = "Reply")]
     ignore_eos: bool,
+    /// In a chat, neither read nor keep the history of typed lines
+    #[arg(long, help_heading = "Reply")]
+    no_history: bool,
     /// Verify this many draft tokens in every step, whether or not they pay, to measure them
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=15), help_heading = "Model")]
     draft_tokens: Option<u8>,
@@ -50,15 +53,14 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     );
     ensure!(prompt.as_deref() != Some(""), "the prompt is empty; give one as an argument or through a pipe");
 
-    let options = with(args.sampling.options(), args.max_tokens, GenerateOptions::max_tokens);
-    let options = args.stop.iter().fold(options.ignore_eos(args.ignore_eos), GenerateOptions::stop);
-    let opening = with(Chat::new(), args.system.as_ref(), Chat::system);
-    let opening = with(opening, args.model.think.map(|think| think == Switch::On), Chat::thinking);
+    let stops = args.stop.iter().fold(GenerateOptions::new().ignore_eos(args.ignore_eos), GenerateOptions::stop);
+    let settings = chat::Settings::new(stops, args.sampling.clone(), args.max_tokens, args.model.think);
+    let opening = with(settings.opening(), args.system.as_ref(), Chat::system);
 
     let model = internal::with_draft_tokens(args.model.builder(), args.draft_tokens.map(usize::from)).load()?;
     trace::record(internal::engine(&model), args.model.trace.as_deref(), || match prompt {
-        Some(prompt) => once(&model, &prompt, (!args.raw).then_some(opening), &options, json),
-        None => chat::main(&model, &opening, &options),
+        Some(prompt) => once(&model, &prompt, (!args.raw).then_some(opening), &settings.options(), json),
+        None => chat::main(&model, args.system.clone(), settings, !args.no_history),
     })
 }
 
