@@ -39,6 +39,8 @@ pub struct Options {
     pub pin: bool,
     /// Whether bf16 matrices are held in 12 bits, which changes no result. By default they are in a wide model.
     pub twelve_bits: Option<bool>,
+    /// Whether memory has a cap, so that weights may not take more than was planned.
+    pub capped: bool,
     /// How long a launch may go without progress before it ends in an error.
     pub stall_deadline: Duration,
     /// How long the host waits for a token, in case the kernel cannot end itself. It then gives up on the device.
@@ -56,6 +58,7 @@ impl Default for Options {
             portable: false,
             pin: true,
             twelve_bits: None,
+            capped: false,
             stall_deadline: Duration::from_secs(5),
             token_deadline: Duration::from_secs(120),
             by_phase: false,
@@ -180,9 +183,10 @@ impl Backend for Cuda {
     }
 
     fn overhead_bytes(&self, prefill: &Plan, source: &dyn TensorSource) -> Result<u64, Error> {
-        let workspace = prefill::Workspace::bytes(prefill, &self.layout(&prefill.graph, source)?);
+        let layout = self.layout(&prefill.graph, source)?;
+        let lasting = prefill::Workspace::bytes(prefill, &layout) + layout.patch_bytes();
         // What loading borrows is free again before the cache and the programs exist.
-        Ok((workspace + weights::LOADING_BYTES.max(cache::MIN_SLAB_BYTES + ROUNDING_BYTES)) as u64)
+        Ok((lasting + weights::LOADING_BYTES.max(cache::MIN_SLAB_BYTES + ROUNDING_BYTES)) as u64)
     }
 
     fn target(&self, graph: &Graph, mode: Mode) -> Target {

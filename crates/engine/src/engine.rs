@@ -90,7 +90,7 @@ impl Engine {
     ) -> Result<Self, Error> {
         let placement = place(&mut backend, &graph, source, settings, split)?;
         let graph = if graph.has_mtp() && !placement.graph.has_mtp() {
-            tracing::info!("the MTP layer is left out, since the device does not hold both it and the whole model");
+            tracing::info!("the MTP layer is left out, since the model is split or there is no room for it");
             Arc::new(graph.without_mtp())
         } else {
             graph

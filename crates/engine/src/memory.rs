@@ -99,10 +99,14 @@ impl Memory {
 
     /// Whether [`Self::extend`] would find its pages if only the `running` sequences kept theirs.
     pub fn would_fit_beside(&self, running: &[Slot], slot: &Slot, positions: usize, others: usize) -> bool {
-        let entries = running.iter().chain([slot]).flat_map(|slot| slot.tables.entries());
-        let kept: HashSet<_> = entries.filter(|&&page| page != PageId::NONE).collect();
         let Demand { missing, headroom, .. } = self.demand(slot, positions, others);
-        kept.len() + missing + headroom <= self.fit.pages
+        pages_of(running.iter().chain([slot])) + missing + headroom <= self.fit.pages
+    }
+
+    /// False only if that would be false too, once the sequence had its cached prefix.
+    pub fn might_fit_beside(&self, running: &[Slot], slot: &Slot, others: usize) -> bool {
+        let missing = self.uncached_rows(slot) / PAGE_POSITIONS * self.geometry.global;
+        pages_of(running.iter()) + missing + others * self.geometry.groups() <= self.fit.pages
     }
 
     /// Takes `missing` pages, if `headroom` more could still be had afterwards.
@@ -334,6 +338,11 @@ impl Memory {
             }
         }
     }
+}
+
+fn pages_of<'a>(slots: impl Iterator<Item = &'a Slot>) -> usize {
+    let entries = slots.flat_map(|slot| slot.tables.entries());
+    entries.filter(|&&page| page != PageId::NONE).collect::<HashSet<_>>().len()
 }
 
 /// Where later prompts are likely to part from one whose first `usable` tokens can be shared: after its first

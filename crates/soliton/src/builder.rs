@@ -142,6 +142,7 @@ impl ModelBuilder {
     /// fit stay in host memory.
     pub fn gpu_memory(mut self, bytes: u64) -> Self {
         self.gpu_memory = Some(bytes);
+        self.hardware.capped = true;
         self
     }
 
@@ -340,7 +341,10 @@ impl ModelBuilder {
         if self.speculation == Speculation::Mtp && !engine.placement().graph.has_mtp() {
             return Err(Error::new(
                 ErrorKind::OutOfMemory,
-                format!("{} does not hold the whole model with its MTP layer; use --speculate auto", engine.device()),
+                format!(
+                    "MTP needs the whole model and its layer on {}, with no split; use --speculate auto",
+                    engine.device()
+                ),
             ));
         }
         engine.fix_draft_tokens(self.draft_tokens);

@@ -51,6 +51,7 @@ pub(crate) struct Hardware {
     pub dispatch: Option<Dispatch>,
     pub portable: bool,
     pub compress: Option<bool>,
+    pub capped: bool,
 }
 
 /// An opened device.
@@ -117,7 +118,15 @@ impl Hardware {
 
     fn cuda_options(&self, ordinal: usize) -> soliton_cuda::Options {
         let (workers, dispatch, portable) = (self.workers, self.dispatch(), self.portable);
-        soliton_cuda::Options { ordinal, workers, dispatch, portable, twelve_bits: self.compress, ..Default::default() }
+        soliton_cuda::Options {
+            ordinal,
+            workers,
+            dispatch,
+            portable,
+            twelve_bits: self.compress,
+            capped: self.capped,
+            ..Default::default()
+        }
     }
 
     fn dispatch(&self) -> Option<soliton_plan::Dispatch> {

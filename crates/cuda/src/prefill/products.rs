@@ -11,7 +11,7 @@ use super::gemm::{Product, ROW_MULTIPLE};
 use super::kernels::{STREAMING, source};
 use super::params::{self, Extent, Matrix};
 use super::steps::Pass;
-use super::tiled::{Family, Kernel, LARGEST_TILE, Shape, TILE_ROWS};
+use super::tiled::{Family, Kernel, LARGEST_TILE, Shape, TILE_ROWS, arranged_bytes};
 use super::workspace::fetched_rows;
 use crate::compile::Source;
 use crate::device::{Arch, Device};
@@ -151,6 +151,13 @@ struct Span {
     column: usize,
 }
 
+/// A tiled kernel, and where its input is arranged.
+#[derive(Clone, Copy)]
+struct Tiling<'a> {
+    kernel: &'a Kernel,
+    arranged: u64,
+}
+
 impl Pass<'_> {
     /// The output's padding gets the products of the weights' zero rows, so it needs no care later.
     pub fn multiply(
@@ -161,10 +168,20 @@ impl Pass<'_> {
         out: Destination,
     ) -> Result<(), Error> {
         for (dense, run) in runs(linear, self.weights.layout()) {
-            let cut = self.choose_cut(dense, width(run), self.depth(linear.input));
+            let depth = self.depth(linear.input);
+            let cut = self.choose_cut(dense, width(run), depth);
+            let mut bands = Vec::new();
+            // A GLU's output may lie on the input, so all of that is arranged before anything is multiplied.
             for rows in [0..cut, cut..self.rows.len()].into_iter().filter(|rows| !rows.is_empty()) {
                 let pass = Pass { rows: self.rows.start + rows.start..self.rows.start + rows.end, ..*self };
-                pass.multiply_run(workspace, linear, (dense, run), slot, out.below(rows.start))?;
+                let arranged = workspace.arranged.address() + arranged_bytes(rows.start, depth) as u64;
+                let tiling =
+                    self.choose_kernel(dense, rows.len(), width(run)).map(|(kernel, _)| Tiling { kernel, arranged });
+                tiling.map_or(Ok(()), |tiling| pass.arrange(tiling, linear.input, run[0]))?;
+                bands.push((pass, tiling, out.below(rows.start)));
+            }
+            for (pass, tiling, out) in bands {
+                pass.multiply_run(workspace, tiling, (linear, run), slot, out)?;
             }
         }
         Ok(())
@@ -173,17 +190,13 @@ impl Pass<'_> {
     fn multiply_run(
         &self,
         workspace: &mut Workspace,
-        linear: &Linear,
-        (dense, run): (bool, &[Part]),
+        tiling: Option<Tiling<'_>>,
+        (linear, run): (&Linear, &[Part]),
         slot: Option<usize>,
         out: Destination,
     ) -> Result<(), Error> {
-        let kernel = self.choose_kernel(dense, self.rows.len(), width(run)).map(|(kernel, _)| kernel);
-        if let Some(kernel) = kernel {
-            self.arrange(workspace, linear.input, kernel.shape, run[0])?;
-        }
-        let launch = |workspace: &mut Workspace, spans: &[Span]| match kernel {
-            Some(kernel) => self.launch_tiled(workspace, kernel, linear, spans, out),
+        let launch = |workspace: &mut Workspace, spans: &[Span]| match tiling {
+            Some(tiling) => self.launch_tiled(tiling, linear, spans, out),
             None => self.launch_library(workspace, linear, spans, out),
         };
         let mut found = Vec::new();
@@ -222,13 +235,13 @@ impl Pass<'_> {
         self.width(input).next_multiple_of(COLUMN_GROUP)
     }
 
-    fn arrange(&self, workspace: &Workspace, input: BufferId, shape: Shape, part: Part) -> Result<(), Error> {
+    fn arrange(&self, Tiling { kernel, arranged }: Tiling<'_>, input: BufferId, part: Part) -> Result<(), Error> {
         let arrange = params::Arrange {
             input: self.matrix(input),
-            arranged: workspace.arranged.address(),
+            arranged,
             extent: Extent::new(self.rows.len(), self.width(input).next_multiple_of(BLOB_COLUMNS)),
             depth: self.depth(input) as u32,
-            tile_rows: shape.tile_rows as u32,
+            tile_rows: kernel.shape.tile_rows as u32,
             by_pieces: (![Packing::DENSE, Packing::TWELVE].contains(&self.weights.packing(part.weight))).into(),
         };
         // SAFETY: see the module's comment. The workspace has room for the rows, in whole tiles.
@@ -237,14 +250,13 @@ impl Pass<'_> {
 
     fn launch_tiled(
         &self,
-        workspace: &Workspace,
-        kernel: &Kernel,
+        Tiling { kernel, arranged }: Tiling<'_>,
         linear: &Linear,
         mut spans: &[Span],
         out: Destination,
     ) -> Result<(), Error> {
         let mut tiled = params::Tiled {
-            arranged: workspace.arranged.address(),
+            arranged,
             out: out.matrix,
             rows: self.rows.len() as u32,
             depth: self.depth(linear.input) as u32,

@@ -34,7 +34,7 @@ impl Shape {
         if spec.role != WeightRole::Matrix {
             return Self::vector(spec.columns);
         }
-        let format = if stored.is_quantised() { stored } else { Format::Bf16 };
+        let format = if stored.is_quantised() && !twelve_bits { stored } else { Format::Bf16 };
         let packing = if twelve_bits { Packing::TWELVE } else { Packing::of(format) };
         let pitch_bytes = match packing {
             Packing::DENSE => format.row_bytes(spec.columns.next_multiple_of(PITCH_MULTIPLE)),
@@ -107,6 +107,15 @@ impl Layout {
     /// The size of the device's allocation.
     pub fn device_bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// The room that is planned for the patches of 12-bit weights: about ten times what trained weights need.
+    pub fn patch_bytes(&self) -> usize {
+        let packed = self.shapes.iter().filter(|shape| shape.packing == Packing::TWELVE);
+        match packed.map(|shape| shape.bytes() / 128).reduce(usize::saturating_add) {
+            Some(share) => share.saturating_add(2 * twelve::POOL_BYTES),
+            None => 0,
+        }
     }
 
     pub fn is_offloaded(&self, weight: WeightId) -> bool {

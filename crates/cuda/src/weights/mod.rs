@@ -135,6 +135,11 @@ impl Weights {
             }
         }
         let patches = packer.map(Packer::finish).transpose()?.unwrap_or_default();
+        if options.capped && patches.iter().map(DeviceBuffer::bytes).sum::<usize>() > layout.patch_bytes() {
+            return Err(Error::OutOfMemory(
+                "so many weights do not fit in 12 bits that --gpu-memory would be passed; give --compress off".into(),
+            ));
+        }
         for (rotary, &offset) in graph.rotaries().iter().zip(&layout.rotaries) {
             memory.write(offset, &rotary.frequencies)?;
         }

@@ -15,12 +15,14 @@ const LEAST_WIDTH: usize = 2048;
 /// Patched pieces that are not in their blobs go to pools of at least this many.
 const POOL_PIECES: usize = 1 << 16;
 const PIECE_BYTES: usize = 16;
+pub const POOL_BYTES: usize = POOL_PIECES * PIECE_BYTES;
 
 /// Whether a model's matrices take 12 bits. They can if it has no quantised matrix and no experts, and then they do as
-/// `wanted`, or by default if it is wide.
+/// `wanted`, or by default if it is wide. An MTP layer has no say: if it is quantised, it is decoded.
 pub fn applies(graph: &Graph, source: &dyn TensorSource, wanted: Option<bool>) -> Result<bool, Error> {
     let mut wide = true;
-    for (_, spec) in graph.slots().filter(|(_, spec)| spec.role == WeightRole::Matrix) {
+    let matrices = graph.slots().map(|(_, spec)| spec).filter(|spec| spec.role == WeightRole::Matrix);
+    for spec in matrices.filter(|spec| !graph.mtp_weights().contains(spec)) {
         if source.format(spec)?.is_quantised() {
             return Ok(false);
         }

@@ -3,6 +3,7 @@
 use soliton_conformance::{Block, Edited, Fingerprint, Model, Shape, check_batch, fingerprint_with};
 use soliton_cuda::Options;
 use soliton_graph::{Format, Tensor, WeightSpec};
+use soliton_plan::Backend;
 
 use super::{open, turn};
 
@@ -101,7 +102,7 @@ fn wide_tiles_change_no_bit_in_many_formats() {
     wide_tiles(vec![Format::Q4K, Format::Q6K, Format::Iq4Xs, Format::Q8_0], false);
 }
 
-/// The FFN is wide enough that each size of chunk takes the tile of that size, and the last takes two sizes.
+/// The FFN is wide enough that each size of chunk takes the tile of that size.
 fn tiles(portable: bool) {
     let _turn = turn();
     let options = Options { portable, twelve_bits: Some(true), ..Options::default() };
@@ -123,4 +124,20 @@ fn tiles_change_no_bit_on_the_native_path() {
 #[ignore = "needs an NVIDIA GPU"]
 fn tiles_change_no_bit_on_the_portable_path() {
     tiles(true);
+}
+
+/// The FFN is so wide that 4 rows past a tile get a launch of their own. The first launch's output lies on their input.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_product_in_two_launches_changes_no_bit() {
+    let _turn = turn();
+    let inner = 512 * open(Options::default()).resident_blocks().unwrap();
+    let model = Shape { width: 512, inner, mix: vec![Format::Q4K], ..in_bf16() }.with_heads(8, 2, 32).model();
+    let run = |prompt| {
+        let mut cuda = open(Options::default());
+        (fingerprint_with(&mut cuda, &model, &model.weights, prompt, &[]).unwrap(), cuda.counters().launches)
+    };
+    let [(whole, cut_launches), (chunked, _), (_, launches)] = [(260, 512), (260, 256), (256, 512)].map(run);
+    assert!(cut_launches > launches, "no product was cut");
+    assert_eq!(whole, chunked);
 }

@@ -60,13 +60,17 @@ impl<B: Backend> Scheduler<B> {
     /// Gives a sequence its states, and pages for all the tokens that it has. One more block must be left for each
     /// sequence, or it would soon be preempted.
     fn allocate(&mut self, slot: &mut Slot) -> Result<(), Error> {
+        let others = if self.running.is_empty() { 0 } else { self.running.len() + 1 };
+        // Taking states can evict too, and comes first.
+        if others > 0 && self.fit.states > 0 && !self.memory.might_fit_beside(&self.running, slot, others) {
+            return Err(Error::OutOfMemory("the running sequences leave too few pages".into()));
+        }
         while let Err(error) = self.memory.give_states(&mut self.runner, slot) {
             if !self.evict() && !self.drop_snapshots() {
                 return Err(error);
             }
         }
         self.memory.attach(&mut self.runner, slot)?;
-        let others = if self.running.is_empty() { 0 } else { self.running.len() + 1 };
         let positions = slot.history.len();
         while let Err(error) = self.memory.extend(&mut self.runner, slot, positions, others) {
             // Nobody is evicted for a sequence that would have to wait all the same.

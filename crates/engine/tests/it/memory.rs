@@ -75,6 +75,20 @@ fn a_prompt_that_must_wait_evicts_nobody() {
 }
 
 #[test]
+fn a_prompt_that_must_wait_for_pages_takes_nobodys_state() {
+    let setup = Setup::new(lone_cpu, Shape::hybrid());
+    let engine = setup.start(setup.cramped(SETTINGS, 2));
+    assert_eq!((engine.fit().pages, engine.fit().states), (9, 5));
+    let mut idle = [1, 2, 3, 4].map(|seed| holding(&engine, &prompt(seed, 20)));
+    let mut go_on = || idle.iter_mut().for_each(|idle| drop(generate(idle, request(1, 2))));
+    go_on();
+    // Each needs 5 pages, and the one state that is left.
+    together(&engine, [(prompt(5, 300), request(2, 10)), (prompt(6, 300), request(3, 2))]);
+    go_on();
+    assert_eq!(engine.stats().unwrap().prefill_rows, 4 * 20 + 2 * 300);
+}
+
+#[test]
 fn weights_move_to_the_host_to_make_room_for_the_context() {
     let spilling = |settings| start(Settings { host_memory: Some(u64::MAX), ..settings }).unwrap();
     assert_eq!(spilling(SETTINGS).fit().footprint.offloaded, 0);
