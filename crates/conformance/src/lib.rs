@@ -8,6 +8,7 @@
 mod accuracy;
 mod bits;
 mod cases;
+pub mod encoders;
 mod equations;
 mod experts;
 pub mod footprint;

@@ -9,6 +9,7 @@ compile_error!("the kernels read little-endian weights in place");
 
 mod backend;
 mod cache;
+mod encode;
 mod error;
 #[cfg(test)]
 mod footprint;

@@ -143,6 +143,11 @@ impl<'g> Evaluator<'g> {
                 Op::Add { a, b } => of(a).iter().zip(of(b)).map(|(a, b)| a + b).collect(),
                 Op::Concat { a, b } => [of(a), of(b)].concat(),
                 Op::Hidden => self.hidden.clone(),
+                Op::Lookup { .. }
+                | Op::LayerNorm { .. }
+                | Op::Activate { .. }
+                | Op::BidirectionalAttention { .. }
+                | Op::Pool { .. } => panic!("{:?} is an encoder's, which takes a whole sample", node.op),
             };
             values.push(result);
         }
@@ -151,7 +156,7 @@ impl<'g> Evaluator<'g> {
     }
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
@@ -189,7 +194,7 @@ fn combine(x: &[f32], route: &[f32], width: usize) -> Vec<f32> {
     (0..width).map(|column| dot(&weights, &terms(column)) as f32).collect()
 }
 
-fn rms_norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
+pub(crate) fn rms_norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
     x.chunks(gain.len())
         .flat_map(|run| {
             let scale = (dot(run, run) / run.len() as f64 + f64::from(eps)).sqrt().recip() as f32;
@@ -198,7 +203,7 @@ fn rms_norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
         .collect()
 }
 
-fn rope(x: &[f32], head_dim: usize, rotary: &Rotary, position: usize) -> Vec<f32> {
+pub(crate) fn rope(x: &[f32], head_dim: usize, rotary: &Rotary, position: usize) -> Vec<f32> {
     let (mut out, half) = (x.to_vec(), rotary.frequencies.len());
     for head in out.chunks_mut(head_dim) {
         for (i, frequency) in rotary.frequencies.iter().enumerate() {

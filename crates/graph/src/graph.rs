@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::encoder::{Key, Nonlinearity, Pooling};
 use crate::placement::Placement;
 use crate::{
     Activation, AttentionOptions, AttentionSpec, CacheFormat, CacheGroup, EXPERT_GRAIN, Heads, KvLayer, KvLayerId,
@@ -158,12 +159,39 @@ pub enum Op {
     },
     /// What a head read at the position before: the model's, or after a guess the MTP layer's. At 0 it is zeros.
     Hidden,
+    // Only encoders have the rest.
+    /// The table's row for each token's key.
+    Lookup {
+        table: WeightId,
+        key: Key,
+    },
+    LayerNorm {
+        x: Value,
+        gain: WeightId,
+        bias: WeightId,
+        eps: f32,
+    },
+    Activate {
+        x: Value,
+        function: Nonlinearity,
+    },
+    /// Each query sees every position of its sample, and nothing is cached.
+    BidirectionalAttention {
+        qkv: [Value; 3],
+        heads: Heads,
+        scale: f32,
+    },
+    /// From here on, a value has one row for each sample.
+    Pool {
+        x: Value,
+        pooling: Pooling,
+    },
 }
 
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embedding { .. } | Self::Hidden => vec![],
+            Self::Embedding { .. } | Self::Lookup { .. } | Self::Hidden => vec![],
             Self::Linear { x, .. }
             | Self::RmsNorm { x, .. }
             | Self::GainlessNorm { x, .. }
@@ -172,7 +200,11 @@ impl Op {
             | Self::Scale { x, .. }
             | Self::ScaleBy { x, .. }
             | Self::SoftCap { x, .. }
+            | Self::LayerNorm { x, .. }
+            | Self::Activate { x, .. }
+            | Self::Pool { x, .. }
             | Self::Columns { x, .. } => vec![x],
+            Self::BidirectionalAttention { qkv, .. } => qkv.into(),
             Self::Route { logits, .. } => vec![logits],
             Self::RoutedLinear { x, route, .. } | Self::Combine { x, route } => vec![x, route],
             Self::GateRow { x, gate } => vec![x, gate],
@@ -335,6 +367,38 @@ impl Graph {
         self.push(Op::Embedding { table }, width)
     }
 
+    pub fn lookup(&mut self, w: Scope, key: Key, rows: usize, width: usize) -> Value {
+        let table = self.slot(w.get("weight"), WeightRole::Matrix, rows, width);
+        self.push(Op::Lookup { table, key }, width)
+    }
+
+    pub fn layer_norm(&mut self, x: Value, w: Scope, eps: f32) -> Value {
+        let gain = self.slot(w.get("weight"), WeightRole::Gain, 1, self.width(x));
+        let bias = self.slot(w.get("bias"), WeightRole::Bias, 1, self.width(x));
+        self.push(Op::LayerNorm { x, gain, bias, eps }, self.width(x))
+    }
+
+    pub fn activate(&mut self, x: Value, function: Nonlinearity) -> Value {
+        self.push(Op::Activate { x, function }, self.width(x))
+    }
+
+    pub fn pool(&mut self, x: Value, pooling: Pooling) -> Value {
+        self.push(Op::Pool { x, pooling }, self.width(x))
+    }
+
+    /// Takes the head off a finished decoder, and returns the value that it read.
+    pub fn remove_head(&mut self) -> Value {
+        assert!(!self.has_mtp() && self.shards().is_empty());
+        let head = self.head();
+        let Op::Linear { x, weight, bias: None } = *self.op(head) else { panic!("a head has no bias") };
+        self.nodes.truncate(head.index());
+        // A tied head's weight is the embedding's, and any other is the last.
+        if weight.index() + 1 == self.weights.len() {
+            self.by_name.remove(&self.weights.remove(weight.index()).name);
+        }
+        x
+    }
+
     /// Naming the embedding's scope here ties the two.
     pub fn linear(&mut self, x: Value, w: Scope, width: usize, bias: bool) -> Value {
         let weight = self.slot(w.get("weight"), WeightRole::Matrix, width, self.width(x));
@@ -373,11 +437,22 @@ impl Graph {
 
     /// Attention with a new layer of the cache.
     pub fn attention_with(&mut self, [q, k, v]: [Value; 3], head_dim: usize, options: AttentionOptions) -> Value {
-        let heads = Heads { query: self.width(q) / head_dim, kv: self.width(k) / head_dim, dim: head_dim };
-        assert!(head_dim <= MAX_HEAD_DIM && self.width(k) == self.width(v) && options.window != Some(0));
-        assert_eq!((self.width(q), self.width(k)), (heads.group() * heads.kv * head_dim, heads.kv * head_dim));
+        assert!(options.window != Some(0));
+        let heads = self.heads([q, k, v], head_dim);
         self.kv_layers.push(KvLayer { heads, window: options.window });
         self.attend(q, Some([k, v]), KvLayerId::from_index(self.kv_layers.len() - 1), options)
+    }
+
+    pub fn bidirectional_attention(&mut self, qkv: [Value; 3], head_dim: usize) -> Value {
+        let heads = self.heads(qkv, head_dim);
+        self.push(Op::BidirectionalAttention { qkv, heads, scale: heads.score_scale() }, self.width(qkv[0]))
+    }
+
+    fn heads(&self, [q, k, v]: [Value; 3], head_dim: usize) -> Heads {
+        let heads = Heads { query: self.width(q) / head_dim, kv: self.width(k) / head_dim, dim: head_dim };
+        assert!(head_dim <= MAX_HEAD_DIM && self.width(k) == self.width(v));
+        assert_eq!((self.width(q), self.width(k)), (heads.group() * heads.kv * head_dim, heads.kv * head_dim));
+        heads
     }
 
     /// Attention over what an earlier op appends to `layer`, with that op's heads and window.

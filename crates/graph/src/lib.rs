@@ -10,6 +10,7 @@ mod attention;
 pub mod autodiff;
 pub mod blocks;
 pub mod cache;
+pub mod encoder;
 pub mod eval;
 mod experts;
 mod format;

@@ -39,13 +39,18 @@ pub(crate) fn place_buffers(plan: &mut Plan) {
         lives[0] = Some(0..usize::MAX);
     }
 
+    plan.scratch_bytes = plan.scratch_bytes.max(place_by_lives(&mut plan.buffers, lives));
+}
+
+/// Returns the bytes of the scratch.
+pub(crate) fn place_by_lives(buffers: &mut [Buffer], lives: Vec<Option<Range<usize>>>) -> usize {
     let mut placed: Vec<(Range<usize>, Range<usize>)> = Vec::new();
-    for (buffer, life) in plan.buffers.iter_mut().zip(lives) {
+    for (buffer, life) in buffers.iter_mut().zip(lives) {
         let life = life.expect("every buffer is used");
         let mut taken: Vec<_> = placed.iter().filter(|(other, _)| overlap(other, &life)).map(|(_, at)| at).collect();
         taken.sort_by_key(|bytes| bytes.start);
         let bytes = first_fit(buffer, taken);
-        plan.scratch_bytes = plan.scratch_bytes.max(bytes.end);
         placed.push((life, bytes));
     }
+    placed.iter().map(|(_, bytes)| bytes.end).max().unwrap_or(0)
 }

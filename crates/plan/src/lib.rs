@@ -9,6 +9,7 @@ mod access;
 mod allocate;
 mod backend;
 mod drafts;
+pub mod encode;
 mod fuse;
 mod helper;
 mod lanes;
@@ -24,6 +25,7 @@ mod trace;
 pub mod train;
 mod values;
 mod verify;
+mod whole;
 
 pub use backend::{
     Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Error, Launch, Mode, OnStep, Outputs,
@@ -42,6 +44,7 @@ pub use step::{
 pub use tile::{Task, TaskId, Tile, cut};
 pub use trace::Span;
 pub use verify::{Violation, verify};
+pub use whole::View;
 
 /// Positions in a cache page. Attention's blocks lie on this grid.
 pub const PAGE_POSITIONS: usize = 64;

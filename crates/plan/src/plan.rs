@@ -155,7 +155,7 @@ pub enum PlanError {
     Violation(#[from] Violation),
     #[error("a launch would write page {} where its row {row} reads ahead; this is a fault in Soliton", page.0)]
     Page { row: usize, page: PageId },
-    #[error("a batch does not suit its training plan: {0}")]
+    #[error("a batch does not suit its plan: {0}")]
     Batch(String),
 }
 

@@ -67,6 +67,7 @@ fn band<S: Simd, B: Block, const M: usize>(s: S, a: &Matrix, b: &Panel<B>, c: &m
     while strip < b.strips {
         strip += match b.strips - strip {
             4.. if S::REGISTERS > 4 * (M + 1) => block::<S, B, M, 4>(s, a, b, c, (row, strip)),
+            2.. if S::REGISTERS >= 32 && M == 6 => block::<S, B, M, 2>(s, a, b, c, (row, strip)),
             _ => block::<S, B, M, 1>(s, a, b, c, (row, strip)),
         };
     }

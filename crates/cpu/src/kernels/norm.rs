@@ -7,7 +7,7 @@ use crate::simd::{LANES, Simd};
 
 /// One over the root mean square. Call it inside [`Simd::enter`].
 #[inline(always)]
-fn inverse_rms<S: Simd>(s: S, x: &[f32], eps: f32) -> f32 {
+pub fn inverse_rms<S: Simd>(s: S, x: &[f32], eps: f32) -> f32 {
     let mut squares = s.splat(0.0);
     for x in x.chunks(LANES) {
         let x = s.load_or(x, 0.0);

@@ -41,22 +41,29 @@ pub fn paired_product(product: Product<'_>, panel: &mut Lines) {
         let input = input.columns(2 * depth.start..input.width.min(2 * depth.end));
         for first in (0..input.rows).step_by(ROWS) {
             let rows = ROWS.min(input.rows - first);
-            s.enter(
-                #[inline(always)]
-                || {
-                    for (row, lines) in (first..first + rows).zip(pairs.chunks_mut(DEPTH / LANES)) {
-                        for (line, values) in lines.iter_mut().zip(input.row(row).chunks(2 * LANES)) {
-                            let (low, high) = values.split_at(values.len().min(LANES));
-                            line.0 = s.to_array(s.round(s.load_or(low, 0.0), s.load_or(high, 0.0)));
-                        }
-                    }
-                },
-            );
+            let band = Matrix { values: &input.values[first * input.pitch..], rows, ..input };
+            round_to_pairs(s, band, &mut pairs, DEPTH / LANES);
             let pairs = Matrix { values: bytemuck::cast_slice(&pairs), rows, width: depth.len(), pitch: DEPTH };
             let sums = Sums { lines: &mut sums[first * panel.strips..], pitch: panel.strips, resume: depth.start > 0 };
             multiply(s, pairs, panel, sums);
         }
     });
+}
+
+/// Rounds each row of `input` to bf16, into lines that are `pitch` apart.
+#[cfg(target_arch = "x86_64")]
+pub fn round_to_pairs(s: crate::simd::Bf16Pairs, input: super::matmul::Matrix<'_>, pairs: &mut [Line], pitch: usize) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for (row, lines) in (0..input.rows).zip(pairs.chunks_mut(pitch)) {
+                for (line, values) in lines.iter_mut().zip(input.row(row).chunks(2 * LANES)) {
+                    let (low, high) = values.split_at(values.len().min(LANES));
+                    line.0 = s.to_array(s.round(s.load_or(low, 0.0), s.load_or(high, 0.0)));
+                }
+            }
+        },
+    );
 }
 
 /// Packs some rows of a weight, each of which is `width` lanes of `B`, and hands over each stretch of depth.

@@ -3,6 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use soliton_graph::Activation;
+use soliton_graph::encoder::Nonlinearity;
 
 use super::{LANES, Simd};
 
@@ -51,6 +52,30 @@ pub fn glu<S: Simd>(s: S, activation: Activation, gate: S::Vector, up: S::Vector
             s.mul(open, s.add(up, s.splat(1.0)))
         }
     }
+}
+
+/// [`Nonlinearity::apply`].
+#[inline(always)]
+pub fn activate<S: Simd>(s: S, function: Nonlinearity, x: S::Vector) -> S::Vector {
+    match function {
+        Nonlinearity::Gelu => gelu(s, x),
+        Nonlinearity::GeluTanh => glu(s, Activation::GeluTanh, x, s.splat(1.0)),
+        Nonlinearity::Tanh => soft_cap(s, x, 1.0),
+    }
+}
+
+/// `max(x, 0) - |x| Q(|x|)`, where the normal distribution's tail `Q` is Abramowitz and Stegun's 26.2.17.
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::Vector) -> S::Vector {
+    let size = s.max(x, s.sub(s.splat(0.0), x));
+    let t = s.div(s.splat(1.0), s.mul_add(size, s.splat(0.231_641_9), s.splat(1.0)));
+    let mut series = s.splat(0.530_702_7);
+    for coefficient in [-0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8] {
+        series = s.mul_add(series, t, s.splat(coefficient));
+    }
+    // The floor keeps the result from being subnormal, which would slow the next product.
+    let density = exp(s, s.max(s.splat(-40.0), s.mul(s.mul(x, x), s.splat(-0.5))));
+    s.sub(s.max(s.splat(0.0), x), s.mul(s.mul(size, density), s.mul(series, t)))
 }
 
 /// `cap * tanh(x / cap)`, within about 2e-7 of `cap`.
@@ -106,6 +131,12 @@ mod tests {
                         assert!(error <= 1e-6 * (1.0 + expected.abs()), "{activation:?} {x} {up}");
                     }
                     assert!(glu(activation, f32::NAN, x).is_nan() && glu(activation, x, f32::NAN).is_nan());
+                }
+                for function in [Nonlinearity::Gelu, Nonlinearity::GeluTanh, Nonlinearity::Tanh] {
+                    let activate = |x| s.to_array(activate(s, function, s.splat(x)))[0];
+                    let expected = function.apply(x);
+                    assert!((activate(x) - expected).abs() <= 1e-6 * (1.0 + expected.abs()), "{function:?} {x}");
+                    assert!(activate(f32::NAN).is_nan());
                 }
                 assert!((s.to_array(soft_cap(s, s.splat(x), 30.0))[0] - 30.0 * (x / 30.0).tanh()).abs() < 2e-5, "{x}");
             }

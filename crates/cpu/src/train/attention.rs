@@ -17,7 +17,7 @@ use crate::memory::Buffer;
 use crate::simd::{LANES, Simd};
 
 /// Rows in a task: a whole number of vectors and of register blocks.
-const BLOCK: usize = 96;
+pub const BLOCK: usize = 96;
 
 /// The floats that a worker needs for samples of `rows`: two blocks of scores, and two rows.
 pub fn workspace_floats(rows: usize) -> usize {
@@ -25,7 +25,7 @@ pub fn workspace_floats(rows: usize) -> usize {
 }
 
 /// An odd number of lines, so that rows fall in different sets of the cache.
-fn pitch(width: usize) -> usize {
+pub fn pitch(width: usize) -> usize {
     (width.div_ceil(LANES) | 1) * LANES
 }
 

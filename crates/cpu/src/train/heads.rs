@@ -27,7 +27,7 @@ impl Angles {
     }
 
     /// A `direction` of -1 gives the transpose.
-    fn rotate<S: Simd>(&self, s: S, position: usize, direction: f32, head: &mut [f32]) {
+    pub fn rotate<S: Simd>(&self, s: S, position: usize, direction: f32, head: &mut [f32]) {
         let (sin, cos) = self.values[2 * self.pairs * position..][..2 * self.pairs].split_at(self.pairs);
         let (low, high) = head.split_at_mut(self.pairs);
         s.enter(

@@ -13,12 +13,12 @@ mod learner;
 mod linear;
 mod norm;
 mod optimiser;
-mod product;
+pub mod product;
 mod store;
 mod tokens;
-mod vector;
+pub mod vector;
 mod vocabulary;
-mod workers;
+pub mod workers;
 
 use std::ops::Range;
 
@@ -27,9 +27,11 @@ use soliton_plan::Error;
 use soliton_plan::train::{Batch, Op, Operand, Pass, Plan, Step, View};
 
 use attention::Attend;
+pub use attention::{BLOCK, pitch};
 use conv::Conv;
 use gate::Gated;
-use heads::{Angles, EachHead};
+pub use heads::Angles;
+use heads::EachHead;
 use store::Store;
 use workers::Workers;
 

@@ -1,6 +1,7 @@
 //! The CPU back end, through its public interface.
 
 mod conformance;
+mod encoders;
 mod failures;
 mod training;
 

@@ -103,6 +103,11 @@ impl<'a> Tape<'a> {
                 | Op::SoftCap { .. }
                 | Op::Concat { .. }
                 | Op::Hidden
+                | Op::Lookup { .. }
+                | Op::LayerNorm { .. }
+                | Op::Activate { .. }
+                | Op::BidirectionalAttention { .. }
+                | Op::Pool { .. }
                 | Op::Columns { .. } => panic!("{op:?} has no gradient"),
                 Op::Add { a, b } => ops::pointwise(of(a), of(b), |a, b| (a + b, [1.0, 1.0])),
             };

@@ -1,5 +1,6 @@
 //! The one recogniser, from a graph's nodes to its [`Decoder`]. It walks back from the logits.
 
+mod encoder;
 mod experts;
 
 use crate::blocks::{

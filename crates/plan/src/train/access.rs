@@ -3,13 +3,8 @@
 use std::ops::Range;
 
 use super::{Delta, Linear, Loss, Norm, Op, Operand, Pass, Plan, Step, View};
+use crate::whole::Touched;
 use crate::{BufferId, COLUMN_GROUP};
-
-pub(super) struct Touched {
-    /// What must hold a value when the step starts.
-    pub reads: Vec<View>,
-    pub writes: Vec<View>,
-}
 
 impl View {
     /// Its groups of columns.

@@ -20,7 +20,9 @@ use soliton_graph::{Graph, TokenId, WeightId, id_type};
 pub use forward::{MAX_HEAD_DIM, trainable};
 pub use learner::{AdamW, Arena, Batch, Learner, Trainer};
 pub use ranks::{Bucket, Ranks};
-pub use step::{Adapter, Branch, Delta, Linear, Loss, Norm, Op, Operand, Part, Pass, Step, View};
+pub use step::{Adapter, Branch, Delta, Linear, Loss, Norm, Op, Operand, Part, Pass, Step};
+
+pub use crate::View;
 
 use crate::{Buffer, BufferId, COLUMN_GROUP, Element, PlanError};
 

@@ -8,7 +8,7 @@ use soliton_graph::blocks::RmsNorm;
 use soliton_graph::{Heads, Recurrence, RotaryId, WeightId};
 
 use super::ParameterId;
-use crate::BufferId;
+use crate::{BufferId, View};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
@@ -22,15 +22,6 @@ pub struct Step {
 pub enum Pass {
     Forward,
     Backward,
-}
-
-/// Some columns of a buffer. `column` is a multiple of [`COLUMN_GROUP`](crate::COLUMN_GROUP). A step that writes a
-/// view also writes zeros up to the next such multiple, so readers may take whole groups.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct View {
-    pub buffer: BufferId,
-    pub column: usize,
-    pub width: usize,
 }
 
 /// A value of the graph, and in a backward step its gradient. Both are the target's activations unless the op

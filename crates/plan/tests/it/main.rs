@@ -1,6 +1,7 @@
 //! The plan compiler and its verifier.
 
 mod compile;
+mod encode;
 mod experts;
 mod generate;
 mod gradients;
