@@ -9,7 +9,7 @@ use soliton_plan::store::{self, digest, read_entry, variable, write_entry};
 
 use crate::device::Arch;
 use crate::ffi::nvrtc::Nvrtc;
-use crate::{activation, cache, megakernel, prefill, quant, sampling};
+use crate::{activation, cache, encode, megakernel, prefill, quant, sampling};
 
 /// The name and text of every file under `kernels/`.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
@@ -20,6 +20,7 @@ type Generator = fn() -> String;
 const GENERATED: &[(&str, Generator)] = &[
     ("generated/activation.cuh", activation::header),
     ("generated/cache.cuh", cache::header),
+    ("generated/encode.cuh", encode::params::header),
     ("generated/params.cuh", megakernel::params::header),
     ("generated/prefill.cuh", prefill::params::header),
     ("generated/sampling.cuh", sampling::header),
@@ -127,9 +128,14 @@ mod tests {
     /// Compiles every kernel, and holds the megakernel to no spills and no stack frame.
     fn compiles_cleanly(arch: Arch) {
         let converters = Packing::all_packed().map(Packing::converter_source).collect();
-        let whole =
-            [prefill::variants(arch), train::variants(arch), converters, vec![bandwidth::source(), twelve::source()]]
-                .concat();
+        let whole = [
+            prefill::variants(arch),
+            train::variants(arch),
+            encode::variants(arch),
+            converters,
+            vec![bandwidth::source(), twelve::source()],
+        ]
+        .concat();
         for source in [ends(&whole), megakernel::variants(arch, wants_all_variants())].concat() {
             let compiled =
                 Nvrtc::get().and_then(|nvrtc| nvrtc.compile(source.file, &files(source.file)?, &source.options(arch)));

@@ -26,6 +26,7 @@ macro_rules! conformance {
     };
 }
 
+mod encoders;
 mod products;
 mod training;
 

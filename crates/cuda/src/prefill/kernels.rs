@@ -200,7 +200,7 @@ impl Kernels {
     }
 }
 
-fn load_once<K: Copy + Eq + Hash, V>(
+pub fn load_once<K: Copy + Eq + Hash, V>(
     loaded: &mut HashMap<K, V>,
     key: K,
     load: impl FnOnce(K) -> Result<V, Error>,

@@ -1,5 +1,7 @@
 //! What kernels need to know of a batch, as lists of words in one buffer.
 
+use std::ops::Range;
+
 use soliton_plan::Error;
 use soliton_plan::train::{Batch, Plan};
 
@@ -28,7 +30,7 @@ pub struct Inputs {
     pub labels: (u64, usize),
     /// The `Sample`s of `delta.cu`.
     pub samples: (u64, usize),
-    /// The `Stretch`es of `attend.cu`, for blocks of one group and of two.
+    /// The [`stretches`] for blocks of one group and of two.
     pub stretches: [(u64, usize); 2],
     pub trained_tokens: (u64, usize),
     /// Each row's token's place among those, or [`FROZEN`].
@@ -37,36 +39,47 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn upload(buffer: &DeviceBuffer, plan: &Plan, batch: &Batch) -> Result<Self, Error> {
-        let mut lists = Lists { start: buffer.address(), words: Vec::with_capacity(5 * batch.tokens.len()) };
+        let mut lists = Lists::new(buffer);
         let rows = |labelled| (0..batch.labels.len()).filter(move |&row| batch.labels[row].is_some() == labelled);
-        let stretches = |step| {
-            let starts = move |length| (0..length).step_by(step).rev();
-            batch.samples().flat_map(move |rows| starts(rows.len()).map(move |first| [rows.start, rows.len(), first]))
-        };
         let inputs = Self {
             tokens: lists.push(batch.tokens.iter().map(|token| [token.index()])).0,
             positions: lists.push(batch.positions().map(|position| [position])).0,
             order: lists.push(rows(true).chain(rows(false)).map(|row| [row])).0,
             labels: lists.push(batch.labels.iter().flatten().map(|label| [label.index()])),
             samples: lists.push(batch.samples().map(|rows| [rows.start, rows.len()])),
-            stretches: [GROUP_ROWS, 2 * GROUP_ROWS].map(|step| lists.push(stretches(step))),
+            stretches: [GROUP_ROWS, 2 * GROUP_ROWS].map(|step| lists.push(stretches(batch.samples(), step))),
             trained_tokens: lists.push(plan.trained_tokens().iter().map(|token| [token.index()])),
             token_rows: lists.push(batch.tokens.iter().map(|&token| [plan.token_row(token).unwrap_or(FROZEN)])).0,
         };
-        buffer.write(0, &lists.words).map(|()| inputs)
+        lists.upload().map(|()| inputs)
     }
 }
 
-struct Lists {
-    start: u64,
+/// The `Stretch`es of `forward.cuh`, for blocks that keep `step` rows.
+pub fn stretches(samples: impl Iterator<Item = Range<usize>>, step: usize) -> impl Iterator<Item = [usize; 3]> {
+    let starts = move |length| (0..length).step_by(step).rev();
+    samples.flat_map(move |rows| starts(rows.len()).map(move |first| [rows.start, rows.len(), first]))
+}
+
+pub struct Lists<'a> {
+    buffer: &'a DeviceBuffer,
     words: Vec<u32>,
 }
 
-impl Lists {
-    fn push<const N: usize>(&mut self, entries: impl Iterator<Item = [usize; N]>) -> (u64, usize) {
+impl<'a> Lists<'a> {
+    pub fn new(buffer: &'a DeviceBuffer) -> Self {
+        Self { buffer, words: Vec::new() }
+    }
+
+    pub fn upload(self) -> Result<(), Error> {
+        self.buffer.write(0, &self.words)
+    }
+
+    /// Returns the list's address and its count.
+    pub fn push<const N: usize>(&mut self, entries: impl Iterator<Item = [usize; N]>) -> (u64, usize) {
         let before = self.words.len();
         entries.for_each(|entry| self.words.extend(entry.map(|word| word as u32)));
-        (self.start + (before * size_of::<u32>()) as u64, (self.words.len() - before) / N)
+        (self.buffer.address() + (before * size_of::<u32>()) as u64, (self.words.len() - before) / N)
     }
 }
 

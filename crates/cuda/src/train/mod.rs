@@ -4,8 +4,8 @@
 //! There are no atomics: a sum over rows is a product, or partial sums that are added in a fixed order.
 
 mod arenas;
-mod inputs;
-mod kernels;
+pub mod inputs;
+pub mod kernels;
 mod learner;
 mod parameters;
 mod profile;

@@ -1,5 +1,6 @@
 //! Attention's kernels, and their tuning.
 
+use bytemuck::{Pod, Zeroable};
 use soliton_graph::Heads;
 use soliton_plan::{COLUMN_GROUP, Error};
 
@@ -8,6 +9,14 @@ use crate::cache::{TILE_BYTES, TILE_DIMS};
 use crate::compile::Source;
 use crate::device::{Arch, Device};
 use crate::function::Block;
+use crate::prefill::kernels::{Matrix, parameters};
+
+parameters! {
+    struct Parameter {
+        values: [Matrix; 4], gradients: [Matrix; 4], totals: Matrix, means: Matrix, stretches: u64,
+        query_heads: u32, kv_heads: u32, dim: u32, scale: f32,
+    }
+}
 
 /// A group of four warps keeps [`GROUP_ROWS`](crate::train::inputs::GROUP_ROWS) rows.
 const GROUP_THREADS: usize = 128;
@@ -57,7 +66,7 @@ impl Tuning {
     }
 
     /// Two stages of two streams with a note for each of their rows, and what each group keeps.
-    fn block(self, kernel: usize) -> Block {
+    pub fn block(self, kernel: usize) -> Block {
         let (groups, kept) = (self.groups[kernel], if kernel == 0 { 1 } else { 2 });
         let row_bytes = self.tiles * TILE_DIMS * size_of::<u16>() + size_of::<f32>();
         let shared_bytes = 4 * self.stream_rows * row_bytes + groups * kept * self.tiles * TILE_BYTES;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use bytemuck::{Pod, Zeroable};
 use soliton_graph::{Graph, Rotary, RotaryId};
 use soliton_plan::Error;
 
@@ -9,7 +10,14 @@ use super::kernel::Kernel;
 use crate::compile::Source;
 use crate::device::Device;
 use crate::function::Block;
-use crate::prefill::kernels::THREADS;
+use crate::prefill::kernels::{Matrix, THREADS, parameters};
+
+parameters! {
+    struct Parameter {
+        x: Matrix, from: Matrix, to: Matrix, turns: Matrix, partials: Matrix, gain: u64, positions: u64,
+        rows: u32, heads: u32, dim: u32, pairs: u32, lanes: u32, eps: f32,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -25,6 +33,20 @@ impl Shape {
     /// The numbers that a thread moves at once.
     pub fn run(self) -> usize {
         if self.dim.is_multiple_of(8) && self.pairs.is_multiple_of(8) { 8 } else { 1 }
+    }
+
+    /// For `rows` rows of `heads` heads, with no matrix and no norm yet.
+    pub fn parameter(self, turns: u64, positions: u64, rows: usize, heads: usize) -> Parameter {
+        Parameter {
+            turns: Matrix { address: turns, pitch: 2 * self.pairs as u64 },
+            positions,
+            rows: rows as u32,
+            heads: heads as u32,
+            dim: self.dim as u32,
+            pairs: self.pairs as u32,
+            lanes: self.lanes() as u32,
+            ..Parameter::zeroed()
+        }
     }
 
     /// Those that share a head.

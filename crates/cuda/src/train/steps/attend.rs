@@ -1,20 +1,12 @@
 //! Attention within packed samples.
 
-use bytemuck::{Pod, Zeroable};
 use soliton_graph::Heads;
 use soliton_plan::train::{Operand, Pass};
 use soliton_plan::{BufferId, Error};
 
-use crate::prefill::kernels::{Matrix, parameters};
-use crate::train::kernels::attend::Kernels;
+use crate::prefill::kernels::Matrix;
+use crate::train::kernels::attend::{Kernels, Parameter};
 use crate::train::run::Run;
-
-parameters! {
-    struct Parameter {
-        values: [Matrix; 4], gradients: [Matrix; 4], totals: Matrix, means: Matrix, stretches: u64,
-        query_heads: u32, kv_heads: u32, dim: u32, scale: f32,
-    }
-}
 
 impl Run<'_> {
     /// The operands are the queries, the keys, the values and the output.

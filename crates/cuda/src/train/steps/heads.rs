@@ -1,21 +1,13 @@
 //! The RMSNorm and RoPE of each head.
 
-use bytemuck::{Pod, Zeroable};
 use soliton_graph::RotaryId;
 use soliton_graph::blocks::RmsNorm;
 use soliton_plan::Error;
 use soliton_plan::train::{Operand, Pass};
 
-use crate::prefill::kernels::{Matrix, THREADS, parameters};
-use crate::train::kernels::heads::{self, Shape};
+use crate::prefill::kernels::{Matrix, THREADS};
+use crate::train::kernels::heads::{self, Parameter, Shape};
 use crate::train::run::Run;
-
-parameters! {
-    struct Parameter {
-        x: Matrix, from: Matrix, to: Matrix, turns: Matrix, partials: Matrix, gain: u64, positions: u64,
-        rows: u32, heads: u32, dim: u32, pairs: u32, lanes: u32, eps: f32,
-    }
-}
 
 impl Run<'_> {
     pub fn heads(
@@ -35,16 +27,10 @@ impl Run<'_> {
             x: self.matrix(x.value),
             from: self.flowing(pass, from),
             to: self.flowing(pass, to),
-            turns: Matrix { address: turns, pitch: 2 * shape.pairs as u64 },
             partials,
             gain: norm.map_or(0, |norm| self.vector(norm.gain)),
-            positions: self.inputs.positions,
-            rows: self.rows as u32,
-            heads: heads as u32,
-            dim: dim as u32,
-            pairs: shape.pairs as u32,
-            lanes: shape.lanes() as u32,
             eps: norm.map_or(0.0, |norm| norm.eps),
+            ..shape.parameter(turns, self.inputs.positions, self.rows, heads)
         };
         let [forward, rope_back, backward] = &program.kernels.heads.0[&shape.run()];
         let blocks = (self.rows * heads * shape.lanes()).div_ceil(THREADS);

@@ -1,0 +1,102 @@
+//! The kernels that an encoder's steps launch.
+
+use std::collections::HashMap;
+
+use soliton_graph::Activation;
+use soliton_graph::encoder::SampleAttention;
+use soliton_plan::encode::{Op, Plan};
+use soliton_plan::{Element, Error};
+
+use crate::compile::Source;
+use crate::device::{Arch, Device};
+use crate::function::{Block, Function};
+use crate::prefill::kernels::{Glu, STREAMING, load_once, source};
+use crate::train::kernels::attend::Tuning;
+use crate::train::kernels::heads;
+
+const ROWS_FILE: &str = "encode/rows.cu";
+
+/// A kernel for each element that it may write.
+pub struct ByElement([Function; 2]);
+
+impl ByElement {
+    pub fn get(&self, element: Element) -> &Function {
+        &self.0[usize::from(element == Element::F32)]
+    }
+}
+
+/// What attention's kernel is specialised for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Attention {
+    dim: usize,
+    causal: bool,
+}
+
+impl Attention {
+    pub fn of(spec: SampleAttention) -> Self {
+        Self { dim: spec.heads.dim, causal: spec.causal }
+    }
+
+    /// A block has one group, since most samples would leave a second with no rows.
+    fn kernel(self, arch: Arch) -> (Source, Block) {
+        let mut tuning = Tuning::of(arch, self.dim);
+        tuning.groups[0] = 1;
+        let mut defines = tuning.source().defines;
+        defines.push(("IS_CAUSAL", self.causal.into()));
+        (Source { file: "encode/attend.cu", defines }, tuning.block(0))
+    }
+}
+
+pub struct Kernels {
+    pub sum_tables: Function,
+    pub normalise: Function,
+    pub finish: ByElement,
+    pub pool: ByElement,
+    pub attend: HashMap<Attention, Function>,
+    /// By [`heads::Shape::run`].
+    pub heads: HashMap<usize, Function>,
+    pub glu: HashMap<Activation, Function>,
+}
+
+impl Kernels {
+    pub fn load(device: &Device, plan: &Plan) -> Result<Self, Error> {
+        let streaming = |name| Function::load(device, &source(ROWS_FILE), name, STREAMING);
+        let mut kernels = Self {
+            sum_tables: streaming(c"sum_tables")?,
+            normalise: streaming(c"normalise")?,
+            finish: ByElement([streaming(c"finish_bf16")?, streaming(c"finish_f32")?]),
+            pool: ByElement([streaming(c"pool_bf16")?, streaming(c"pool_f32")?]),
+            attend: HashMap::new(),
+            heads: HashMap::new(),
+            glu: HashMap::new(),
+        };
+        for step in &plan.steps {
+            match step.op {
+                Op::Attend { spec, .. } => load_once(&mut kernels.attend, Attention::of(spec), |attention| {
+                    let (source, block) = attention.kernel(device.arch);
+                    Function::load(device, &source, c"attend", block)
+                })?,
+                Op::Heads { head_dim, rotary, .. } => {
+                    let run = heads::Shape::of(&plan.graph, head_dim, rotary).run();
+                    load_once(&mut kernels.heads, run, |run| {
+                        Function::load(device, &heads::source(run), c"heads", STREAMING)
+                    })?
+                }
+                Op::Glu { activation, .. } => load_once(&mut kernels.glu, activation, |activation| {
+                    let glu = Glu { activation, gates: Element::Bf16, ups: Element::Bf16 };
+                    Function::load(device, &glu.source(), c"glu", STREAMING)
+                })?,
+                Op::Embed { .. } | Op::Norm(_) | Op::Linear(_) | Op::Pool { .. } => {}
+            }
+        }
+        Ok(kernels)
+    }
+}
+
+/// Each source, with every branch of its code that `arch` can take. BERT's and Qwen3's are the first and the last.
+#[cfg(test)]
+pub fn variants(arch: Arch) -> Vec<Source> {
+    let shapes = [(32, false), (26, false), (72, false), (256, false), (128, true)];
+    let attention = shapes.map(|(dim, causal)| Attention { dim, causal }.kernel(arch).0);
+    attention.into_iter().chain([source(ROWS_FILE)]).collect()
+}
