@@ -13,6 +13,10 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const TEMPLATE: &str = "chat_template.jinja";
 pub const TEMPLATE_JSON: &str = "chat_template.json";
+/// These three are sentence-transformers'.
+pub const MODULES: &str = "modules.json";
+pub const MODULES_CONFIG: &str = "config_sentence_transformers.json";
+pub const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 

@@ -6,6 +6,7 @@
 mod adapter;
 mod checkpoint;
 mod convert;
+mod encoder;
 mod error;
 mod family;
 mod files;
@@ -30,6 +31,7 @@ mod weights;
 pub use adapter::{Adapter, Baseline, Factors, Precision, Rounding, TokenRows};
 pub use checkpoint::{Checkpoint, Progress};
 pub use convert::Conversion;
+pub use encoder::{EncoderCheckpoint, Framing, Reading, Task, Unfit};
 pub use error::{Error, Result};
 pub use text::{CallStyle, Conversation, Dialect, MARK, Message, REPLY_TAGS, Role, ThinkStyle, Tool, ToolCall};
 pub use text::{Chat, ChatTemplate, Detokenizer, Placement, StopFilter, ThinkTags, Tokenizer, message};

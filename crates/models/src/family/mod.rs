@@ -1,5 +1,6 @@
 //! Model families. Each is one file that holds its names and its equations. [`config`] reads their options.
 
+pub mod bert;
 mod blocks;
 pub mod config;
 pub mod gemma4;
@@ -64,10 +65,16 @@ impl Family {
             Some(family) => {
                 Err(settings.unsupported("architectures", format!("Soliton runs only {}", family.classes[0])))
             }
+            None if bert::Family::of(settings).is_some() => Err(settings.unsupported(
+                "model_type",
+                "that is an encoder, which writes no text; give it to `soliton embed` or `soliton serve`",
+            )),
             None => {
+                let encoders = bert::FAMILIES.map(|family| family.name).join(", ");
                 let key = if name.is_none() && !classes.is_empty() { "architectures" } else { "model_type" };
                 let names = FAMILIES.map(|family| family.name).join(", ");
-                Err(settings.unsupported(key, format!("the supported architectures are {names}")))
+                Err(settings
+                    .unsupported(key, format!("the supported architectures are {names}, and the encoders {encoders}")))
             }
         }
     }
@@ -79,6 +86,6 @@ impl Family {
     }
 }
 
-fn classes(settings: &Settings) -> Result<Vec<String>> {
+pub fn classes(settings: &Settings) -> Result<Vec<String>> {
     Ok(settings.get("architectures", "a list of names")?.unwrap_or_default())
 }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use super::id::{ModelId, is_name};
 use super::stored::Stored;
-use super::{quant, shared};
+use super::{encoder, quant, shared};
 use crate::files::{CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use crate::{Error, Result, weights};
 
@@ -86,7 +86,7 @@ impl Repository {
             return newest.map_or(State::Partial, State::Pinned);
         }
         let is_settled = |file: &str| folder.join(file).is_file() || self.absence(commit, file).exists();
-        if is_settled(GENERATION_CONFIG) && is_settled(TOKENIZER_CONFIG) {
+        if is_settled(GENERATION_CONFIG) && is_settled(TOKENIZER_CONFIG) && !encoder::lacks_files(&folder, is_settled) {
             State::Complete(folder)
         } else {
             State::Usable(folder)

@@ -5,6 +5,7 @@
 mod cache;
 mod client;
 mod download;
+mod encoder;
 mod gguf;
 mod id;
 mod partial;
@@ -23,9 +24,10 @@ use self::client::Client;
 use self::id::ModelId;
 use self::quant::Quant;
 use self::stored::Stored;
+use crate::encoder::outline::{Outline, is_encoder, may_be_encoder};
 use crate::family::{self, Config};
 use crate::files::{
-    CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
+    CONFIG, GENERATION_CONFIG, MODULES, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
     WEIGHTS_INDEX,
 };
 use crate::settings::Settings;
@@ -177,7 +179,20 @@ impl Hub {
         // Every reason to refuse the model comes before the large files.
         require(CONFIG)?;
         fetch(CONFIG)?;
-        Config::from_settings(&family::text_model(Settings::read(&folder.join(CONFIG))?)?)?;
+        let settings = Settings::read(&folder.join(CONFIG))?;
+        if may_be_encoder(&settings, listing.has(MODULES)) {
+            for file in encoder::OPTIONAL {
+                if listing.has(file) { fetch(file)? } else { repository.mark_absent(&listing.commit, file)? }
+            }
+            for file in encoder::module_files(&folder)? {
+                require(&file).and_then(|()| fetch(&file))?;
+            }
+        }
+        if is_encoder(&folder, &settings)? {
+            Outline::read(&folder)?;
+        } else {
+            Config::from_settings(&family::text_model(settings)?)?;
+        }
         require(if sharded { WEIGHTS_INDEX } else { WEIGHTS })?;
         require(TOKENIZER)?;
         for file in OPTIONAL {

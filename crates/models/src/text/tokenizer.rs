@@ -50,18 +50,7 @@ const GUARD: &str = "\u{10FFFD}";
 
 impl Tokenizer {
     pub(crate) fn read(path: &Path, config: &TokenizerConfig, vocab: usize) -> Result<Self> {
-        let damaged = |error| damaged(path, error);
-        let mut core = tokenizers::Tokenizer::from_bytes(files::read_text(path)?).map_err(damaged)?;
-        core.with_padding(None).with_truncation(None).map_err(damaged)?;
-
-        let named = config.named.values().map(|token| AddedToken::from(token, true));
-        let known = core.get_added_vocabulary().get_vocab();
-        let more: Vec<_> =
-            config.added.iter().cloned().chain(named).filter(|t| !known.contains_key(&t.content)).collect();
-        if !more.is_empty() {
-            core.add_tokens(more).map_err(damaged)?;
-        }
-        Self::new(core, path, vocab)
+        Self::new(read_core(path, config)?, path, vocab)
     }
 
     /// `path` is the file that `core` came from.
@@ -233,7 +222,22 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn damaged(path: &Path, error: tokenizers::Error) -> Error {
+/// A `tokenizer.json` with the tokens that `config` adds. It neither pads nor truncates.
+pub(super) fn read_core(path: &Path, config: &TokenizerConfig) -> Result<tokenizers::Tokenizer> {
+    let damaged = |error| damaged(path, error);
+    let mut core = tokenizers::Tokenizer::from_bytes(files::read_text(path)?).map_err(damaged)?;
+    core.with_padding(None).with_truncation(None).map_err(damaged)?;
+
+    let named = config.named.values().map(|token| AddedToken::from(token, true));
+    let known = core.get_added_vocabulary().get_vocab();
+    let more: Vec<_> = config.added.iter().cloned().chain(named).filter(|t| !known.contains_key(&t.content)).collect();
+    if !more.is_empty() {
+        core.add_tokens(more).map_err(damaged)?;
+    }
+    Ok(core)
+}
+
+pub(super) fn damaged(path: &Path, error: tokenizers::Error) -> Error {
     // If it is whole JSON, it is what its publisher wrote.
     let remedy = match error.downcast_ref::<serde_json::Error>() {
         Some(error) if error.is_eof() || error.is_syntax() => files::download_again(path),

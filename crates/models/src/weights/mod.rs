@@ -81,6 +81,9 @@ impl Stored {
     }
 }
 
+/// From a tensor's name in its file to its slot's, if it has one.
+type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 /// A tensor with its name.
 type Holder<'a> = (&'a String, &'a Stored);
 
@@ -187,16 +190,11 @@ impl Weights {
     fn open_part(folder: &Path, config: &Config, rename: fn(&str) -> Option<String>) -> Result<Self> {
         let storage = &config.family.storage;
         let mut weights = Self {
-            folder: folder.into(),
-            files: Vec::new(),
-            tensors: HashMap::new(),
             experts: config.expert_count(),
             interleaved_experts: storage.interleaved_experts,
             stacks: storage.stacks,
+            ..Self::open_plain(folder, &rename)?
         };
-        for name in file_names(folder)? {
-            weights.add_file(&folder.join(name), rename)?;
-        }
         for name in (storage.unused)(config) {
             weights.tensors.remove(&name);
         }
@@ -209,7 +207,19 @@ impl Weights {
         Ok(weights)
     }
 
-    fn add_file(&mut self, path: &Path, rename: fn(&str) -> Option<String>) -> Result<()> {
+    /// The tensors that `rename` has a name for, each of which is simply a slot.
+    pub fn open_plain(folder: &Path, rename: Rename<'_>) -> Result<Self> {
+        let (files, tensors) = (Vec::new(), HashMap::new());
+        let mut weights =
+            Self { folder: folder.into(), files, tensors, experts: 1, interleaved_experts: false, stacks: &[] };
+        weights.add_folder(folder, rename).map(|()| weights)
+    }
+
+    pub fn add_folder(&mut self, folder: &Path, rename: Rename<'_>) -> Result<()> {
+        file_names(folder)?.into_iter().try_for_each(|name| self.add_file(&folder.join(name), rename))
+    }
+
+    fn add_file(&mut self, path: &Path, rename: Rename<'_>) -> Result<()> {
         let whole = Region::map(path)?;
         self.files.push(whole.file());
         let bytes = whole.bytes();

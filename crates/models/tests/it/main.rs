@@ -3,6 +3,7 @@ mod bad_input;
 mod checkpoints;
 mod conversations;
 mod convert;
+mod encoders;
 mod experts;
 mod families;
 mod gguf;

@@ -19,6 +19,20 @@ pub fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(path)
 }
 
+/// At any depth, by their paths from `folder`.
+pub fn files_of(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap()) {
+        let name = entry.file_name().into_string().unwrap();
+        if entry.path().is_dir() {
+            files.extend(files_of(&entry.path()).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)));
+        } else {
+            files.insert(name, fs::read(entry.path()).unwrap());
+        }
+    }
+    files
+}
+
 pub fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
@@ -80,8 +94,9 @@ impl Scratch {
     }
 
     pub fn copy(&self, folder: &str) {
-        for entry in fs::read_dir(fixture(folder)).unwrap().map(|entry| entry.unwrap()) {
-            fs::write(self.0.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+        for (name, bytes) in files_of(&fixture(folder)) {
+            fs::create_dir_all(self.path(&name).parent().unwrap()).unwrap();
+            self.write(&name, bytes);
         }
     }
 

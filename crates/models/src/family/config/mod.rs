@@ -1,5 +1,6 @@
 //! A model's sizes and options, checked so that building its graph cannot fail.
 
+pub mod bert;
 mod experts;
 pub mod gemma4;
 pub mod gpt_oss;
