@@ -225,3 +225,17 @@ def test_each_client_sends_the_key_and_reads_reasoning(tmp_path: Path) -> None:
         with claude.messages.stream(model="m", messages=QUESTION, max_tokens=12, thinking={"type": "adaptive"}) as s:
             (block,) = s.get_final_message().content
         assert block.type == "thinking" and block.signature and block.thinking == reasoning
+
+
+def test_openai_embeds_with_a_real_encoder() -> None:
+    texts = ["Why is the sky blue?", "Air scatters blue light the most.", "The invoice is due on Friday."]
+    with serve("sentence-transformers/all-MiniLM-L6-v2") as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0)
+        # The client asks for base64 unless it is told otherwise.
+        question, *others = (entry.embedding for entry in client.embeddings.create(model="any", input=texts).data)
+        alone = client.embeddings.create(model="any", input=texts[0], encoding_format="float").data[0].embedding
+        assert alone == pytest.approx(question, rel=1e-7)
+        cosines = [sum(a * b for a, b in zip(question, other, strict=True)) for other in others]
+        assert cosines == pytest.approx([0.65, 0.022], abs=0.002)  # sentence-transformers' own
+        with pytest.raises(openai.BadRequestError, match="has 302 tokens, .* is 256 tokens"):
+            client.embeddings.create(model="any", input="sky " * 300)

@@ -80,12 +80,16 @@ def status_bytes(server: Server, key: str) -> int:
     return int(found[1]) * 1024
 
 
+def cap(server: Server, more: int) -> None:
+    """Makes the server abort if it allocates `more` bytes than it has now."""
+    limit = status_bytes(server, "VmData") + more
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, limit))
+
+
 @contextmanager
 def capped(folder: Path, more: int) -> Iterator[Server]:
-    """A server that aborts if it allocates `more` bytes than it has at its start."""
     with serve(tiny(folder / "model"), "--chat-template", FIXTURES / "templates/qwen3.jinja") as server:
-        cap = status_bytes(server, "VmData") + more
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        cap(server, more)
         yield server
 
 
@@ -119,3 +123,15 @@ def test_many_large_bodies_at_once_take_no_more_than_a_few(tmp_path: Path) -> No
         list(pool.map(lambda name: send(server, name), ["many strings in arguments", "one text, in chat"] * 8))
         print(f"16 at once: {status_bytes(server, 'VmHWM') // MB} MB at the peak")
         assert server.call("/health")["status"] == "ok"
+
+
+@pytest.mark.parametrize("name", ["bert", "bert-reranker"])
+def test_a_text_far_past_an_encoders_context_is_refused_with_its_size_or_cut_on_request(name: str) -> None:
+    with serve(FIXTURES / "encoders" / name) as server:
+        cap(server, 200 * MB)
+        path, key = ("/v1/embeddings", "input") if name == "bert" else ("/v1/rerank", "documents")
+        body = {"query": "why", key: [TEXT], "return_documents": False}
+        message = server.call(path, body, 400)["error"]["message"]
+        assert re.search(r"about \d{7} tokens, and this model's maximum context length is 4[08] tokens", message)
+        assert server.call(path, {**body, "truncate": True})["usage"]["prompt_tokens"] in (40, 48)
+        print(f"{name}: {status_bytes(server, 'VmHWM') // MB} MB at the peak")

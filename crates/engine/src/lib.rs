@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batcher;
 mod engine;
 mod error;
 mod fit;
@@ -35,6 +36,7 @@ mod status;
 mod tables;
 mod trace;
 
+pub use batcher::{Batcher, Pending};
 pub use engine::{Engine, Hold};
 pub use error::Error;
 pub use fit::{Fit, Footprint, draft_bytes, place};

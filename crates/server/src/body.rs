@@ -1,5 +1,6 @@
 //! Receiving a request's body, within the limits on time and memory.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -12,14 +13,14 @@ use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::host::blocking;
 use crate::limits;
-use crate::service::Service;
+use crate::service::Front;
 
 /// Receives a body of at most that many `values`, and reads it off the async threads.
-pub async fn prepare<T: Send + 'static>(
-    service: &Arc<Service>,
+pub async fn prepare<S: Deref<Target = Front> + Send + Sync + 'static, T: Send + 'static>(
+    service: &Arc<S>,
     body: Body,
     values: usize,
-    read: impl FnOnce(&Service, &mut Fields) -> Result<T> + Send + 'static,
+    read: impl FnOnce(&S, &mut Fields) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let given_up = async {
         _ = service.draining.subscribe().wait_for(|&draining| draining).await;
@@ -44,7 +45,7 @@ pub async fn prepare<T: Send + 'static>(
 }
 
 /// A share of [`limits::HELD_BYTES`].
-pub fn room(service: &Service, bytes: usize) -> Result<OwnedSemaphorePermit> {
+pub fn room(service: &Front, bytes: usize) -> Result<OwnedSemaphorePermit> {
     service.body_room.clone().try_acquire_many_owned(u32::try_from(bytes).unwrap_or(u32::MAX)).map_err(|_| {
         let message = format!("other requests hold {} MiB of bodies; try again soon", limits::HELD_BYTES >> 20);
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
@@ -52,7 +53,7 @@ pub fn room(service: &Service, bytes: usize) -> Result<OwnedSemaphorePermit> {
 }
 
 /// The permit is for the bytes. It is taken as they come, so a slow client holds only what it has sent.
-async fn receive(service: &Service, mut body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
+async fn receive(service: &Front, mut body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
     let (mut bytes, mut held) = (Vec::new(), room(service, 0)?);
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| ApiError::invalid(format_args!("the body did not arrive whole: {error}")))?;

@@ -12,6 +12,7 @@ mod access;
 mod api;
 mod body;
 pub mod chat;
+mod encoding;
 mod error;
 mod fields;
 mod host;

@@ -18,6 +18,9 @@ pub const CONSTRAINT_BYTES: usize = 256 << 10;
 pub const NAME_BYTES: usize = 256;
 /// `n`, times the number of prompts.
 pub const CHOICES: usize = 64;
+/// In one request to an encoder: texts, lists of ids or documents, and the tokens of all of them.
+pub const INPUTS: usize = 2048;
+pub const INPUT_TOKENS: usize = 1 << 20;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 1024;
 pub const BIASES: usize = 1024;

@@ -20,8 +20,8 @@ use crate::fields::{Fields, brief};
 use crate::limits::{CHAT_VALUES, PLAIN_VALUES};
 use crate::reply::Reply;
 use crate::respond::{self, Writer};
-use crate::service::Service;
-use crate::{job, limits, page};
+use crate::service::{Front, Served, Service};
+use crate::{encoding, job, limits, page};
 
 /// The ends of the paths that clients add to a base URL.
 const ENDPOINTS: [&str; 6] =
@@ -30,13 +30,17 @@ const ENDPOINTS: [&str; 6] =
 pub type Shared = State<Arc<Service>>;
 type Read<T> = fn(&Service, &mut Fields) -> Result<T>;
 
-pub fn router(service: Arc<Service>, origins: Vec<HeaderValue>, on_loopback: bool) -> Router {
-    let hosts: Arc<[String]> = service.config.allowed_hosts.as_slice().into();
-    let router = with_cors(routes(service), origins);
+pub fn router(front: &Arc<Front>, served: Served, origins: Vec<HeaderValue>, on_loopback: bool) -> Router {
+    let hosts: Arc<[String]> = front.config.allowed_hosts.as_slice().into();
+    let routes = match served {
+        Served::Generating(service) => routes(front, service),
+        Served::Encoding(service) => behind_guard(front, encoding::routes(), get(encoding::health)).with_state(service),
+    };
+    let router = with_cors(routes, origins);
     if on_loopback || !hosts.is_empty() { router.layer(from_fn_with_state(hosts, check_host)) } else { router }
 }
 
-fn routes(service: Arc<Service>) -> Router {
+fn routes(front: &Arc<Front>, service: Arc<Service>) -> Router {
     let mut guarded = Router::new()
         .route("/v1/chat/completions", generating(api::chat_completions::read, CHAT_VALUES))
         .route("/v1/completions", generating(api::completions::read, PLAIN_VALUES))
@@ -52,10 +56,17 @@ fn routes(service: Arc<Service>) -> Router {
     if service.config.drills {
         guarded = guarded.route("/drills/lose-device", post(api::status::lose_device));
     }
-    let guarded = guarded.fallback(not_found).layer(from_fn_with_state(service.clone(), guard));
-    let open = Router::new().route("/health", get(api::status::health));
-    let router = open.merge(guarded).layer(from_fn_with_state(service.clone(), write_errors)).with_state(service);
-    router.merge(page::routes())
+    behind_guard(front, guarded.fallback(not_found), get(api::status::health)).with_state(service).merge(page::routes())
+}
+
+/// Only `health` is open to all.
+fn behind_guard<S: Clone + Send + Sync + 'static>(
+    front: &Arc<Front>,
+    guarded: Router<S>,
+    health: MethodRouter<S>,
+) -> Router<S> {
+    let guarded = guarded.layer(from_fn_with_state(front.clone(), guard));
+    Router::new().route("/health", health).merge(guarded).layer(from_fn_with_state(front.clone(), write_errors))
 }
 
 fn with_cors(router: Router, origins: Vec<HeaderValue>) -> Router {
@@ -81,7 +92,7 @@ fn answering(read: Read<Response>, values: usize) -> MethodRouter<Arc<Service>> 
     post(move |State(service): Shared, body: Body| async move { prepare(&service, body, values, read).await })
 }
 
-async fn guard(State(service): Shared, request: Request, next: Next) -> Result<Response> {
+async fn guard(State(service): State<Arc<Front>>, request: Request, next: Next) -> Result<Response> {
     let headers = request.headers();
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let json = text(header::CONTENT_TYPE).is_some_and(|kind| kind.to_ascii_lowercase().starts_with("application/json"));
@@ -117,6 +128,9 @@ async fn not_found(uri: Uri, body: Body) -> ApiError {
     };
     let remedy = match endpoint {
         _ if path.starts_with("/v1/responses/") && endpoint.is_none() => api::responses::STATELESS.into(),
+        _ if path.ends_with("/embeddings") || path.ends_with("/rerank") => {
+            "this server has no such route, since its model writes text; start another with an encoder".into()
+        }
         Some(endpoint) if path == format!("/v1{endpoint}/") => format!("call /v1{endpoint}, with no / at its end"),
         Some(endpoint) if is_misplaced(&path[..path.rfind(endpoint).unwrap_or(0)]) => {
             let rule = "OpenAI clients need a base URL that ends in /v1, and Anthropic clients one that does not";
@@ -127,7 +141,7 @@ async fn not_found(uri: Uri, body: Body) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, "not_found", format_args!("nothing is at {}; {remedy}", brief(path)))
 }
 
-async fn write_errors(State(service): Shared, request: Request, next: Next) -> Response {
+async fn write_errors(State(service): State<Arc<Front>>, request: Request, next: Next) -> Response {
     let (dialect, method) = (Dialect::of(request.uri().path(), request.headers()), request.method().clone());
     let mut response = next.run(request).await;
     let status = response.status();

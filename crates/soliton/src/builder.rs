@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use soliton_engine::{Ahead, Engine, Settings, SplitSettings};
-use soliton_models::{Checkpoint, Precision};
+use soliton_engine::{Ahead, Batcher, Engine, Settings, SplitSettings};
+use soliton_models::{Checkpoint, EncoderCheckpoint, Precision};
 
 use crate::device::{AnyBackend, Hardware};
 use crate::speculation::Draft;
 use crate::split::SplitOptions;
-use crate::{Device, Dispatch, Error, ErrorKind, Fault, Helper, KvCache, Model, Quant, Result, Speculation};
+use crate::{Device, Dispatch, Encoder, Error, ErrorKind, Fault, Helper, KvCache, Model, Quant, Result, Speculation};
 
 const GPU_CHUNK: usize = 2048;
 const CPU_CHUNK: usize = 512;
@@ -235,6 +235,47 @@ impl ModelBuilder {
         let tokenizer = checkpoint.tokenizer().map_err(Error::checkpoint)?.clone();
         let engine = self.start(self.hardware.open()?, &checkpoint, false)?;
         Ok(Model::new(engine, checkpoint, tokenizer))
+    }
+
+    /// As [`Self::load`], for a model that embeds or reranks. [`Self::context`] is then the most tokens in an input,
+    /// and [`Self::chunk`] the most in a batch. An option that only a language model has is refused.
+    pub fn load_encoder(mut self) -> Result<Encoder> {
+        self.start_encoder().map(|(checkpoint, batcher)| Encoder::new(checkpoint, batcher))
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_encoder(&mut self) -> Result<bool> {
+        let mut report = |progress: soliton_models::Progress<'_>| (self.on_progress)(Progress::new(&progress));
+        EncoderCheckpoint::is_one(&self.model, &mut report).map_err(Error::checkpoint)
+    }
+
+    pub(crate) fn start_encoder(&mut self) -> Result<(EncoderCheckpoint, Batcher)> {
+        let foreign = [
+            (self.quant.is_some(), "--quant"),
+            (self.adapter.is_some(), "--adapter"),
+            (self.chat_template.is_some(), "--chat-template"),
+            (self.kv_cache != KvCache::default(), "--kv-cache"),
+            (self.prefix_cache.is_some_and(|bytes| bytes > 0), "--prefix-cache"),
+            (self.draft.is_some(), "--draft"),
+            (matches!(self.speculation, Speculation::Lookup | Speculation::Mtp), "--speculate"),
+            (self.hardware.compress == Some(true), "--compress"),
+            (self.gpu_memory.is_some(), "--gpu-memory"),
+        ];
+        if let Some(option) =
+            foreign.into_iter().find_map(|(given, flag)| given.then_some(flag)).or(self.split.first_flag())
+        {
+            return Err(Error::input(format!("{option} is not supported for an encoder; leave it out")));
+        }
+        let mut report = |progress: soliton_models::Progress<'_>| (self.on_progress)(Progress::new(&progress));
+        let mut checkpoint = EncoderCheckpoint::open(&self.model, &mut report).map_err(Error::checkpoint)?;
+        if let Some(context) = self.context {
+            checkpoint.set_context(context).map_err(Error::input)?;
+        }
+        let device = self.hardware.open_for_encoder()?;
+        let batcher = Batcher::start(device, &checkpoint.graph, &*checkpoint.weights, checkpoint.context(), self.chunk);
+        let batcher = batcher.map_err(Error::engine)?;
+        self.hardware.announce(batcher.device());
+        Ok((checkpoint, batcher))
     }
 
     fn open(&mut self, model: &Path) -> Result<Checkpoint> {

@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use soliton_cpu::{Cpu, Isa};
-use soliton_cuda::Cuda;
+use soliton_cuda::{Cuda, CudaEncoder};
+use soliton_plan::encode;
 
 use crate::{Error, Result};
 
@@ -65,6 +66,11 @@ pub enum AnyBackend {
 impl Hardware {
     pub fn open(&self) -> Result<AnyBackend> {
         self.choose(|options| Ok(AnyBackend::Cuda(Box::new(Cuda::new(options)?))), AnyBackend::Cpu)
+    }
+
+    pub fn open_for_encoder(&self) -> Result<Box<dyn encode::Device>> {
+        let cuda = |options| Ok(Box::new(CudaEncoder::new(&options)?) as Box<dyn encode::Device>);
+        self.choose(cuda, |cpu| cpu as Box<dyn encode::Device>)
     }
 
     /// Has `cuda` open a GPU, or gives `cpu` the CPU.

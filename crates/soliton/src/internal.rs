@@ -2,9 +2,10 @@
 //! library would run. None of it is part of the API.
 
 use soliton_cuda::CudaTrainer;
-use soliton_engine::{Ahead, Engine, Request, Settings, SplitSettings};
+use soliton_engine::{Ahead, Batcher, Engine, Request, Settings, SplitSettings};
 use soliton_graph::{Penalties, Recipe, Sampling};
-use soliton_models::{Baseline, Checkpoint};
+use soliton_models::{Baseline, Checkpoint, EncoderCheckpoint};
+use soliton_plan::encode;
 use soliton_plan::train::Trainer;
 
 pub use crate::device::AnyBackend;
@@ -26,6 +27,19 @@ pub fn open_swappable(builder: &mut ModelBuilder, baseline: &mut Option<Baseline
 
 pub fn open_backend(builder: &ModelBuilder) -> Result<AnyBackend> {
     builder.hardware.open()
+}
+
+/// Downloads the model, if it is a hub id that is not cached.
+pub fn is_encoder(builder: &mut ModelBuilder) -> Result<bool> {
+    builder.is_encoder()
+}
+
+pub fn start_encoder(mut builder: ModelBuilder) -> Result<(EncoderCheckpoint, Batcher)> {
+    builder.start_encoder()
+}
+
+pub fn open_encoder_device(builder: &ModelBuilder) -> Result<Box<dyn encode::Device>> {
+    builder.hardware.open_for_encoder()
 }
 
 /// The device to train on, and whether it is a GPU.

@@ -16,6 +16,8 @@
 //! # Ok::<(), soliton::Error>(())
 //! ```
 //!
+//! An [`Encoder`] embeds texts, or scores documents against a query.
+//!
 //! The library never prints, handles signals or exits. It reports through [`tracing`].
 
 #![forbid(unsafe_code)]
@@ -24,6 +26,7 @@
 mod builder;
 mod chat;
 mod device;
+mod encoder;
 mod error;
 mod generation;
 #[cfg(feature = "cli")]
@@ -40,6 +43,7 @@ mod split;
 pub use builder::{ModelBuilder, Progress};
 pub use chat::Chat;
 pub use device::{Device, Dispatch};
+pub use encoder::{EncodeOptions, Encoder};
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{Canceller, FinishReason, Generation, Token};
 pub use kv_cache::KvCache;

@@ -87,6 +87,16 @@ impl SplitOptions {
 
     /// For a GPU whose memory is the host's. A split would only hold weights there twice, and share its bandwidth.
     pub fn unsplit(&self) -> Result<SplitSettings> {
+        match self.first_flag() {
+            Some(flag) => {
+                Err(Error::input(format!("this GPU shares the host's memory, so no model is split; leave out {flag}")))
+            }
+            None => Ok(SplitSettings::default()),
+        }
+    }
+
+    /// One that asks for a split, if any was given.
+    pub fn first_flag(&self) -> Option<&'static str> {
         let given = [
             (self.host_weights.is_some_and(|bytes| bytes > 0), "--host-weights"),
             (self.share.is_some_and(|share| share != 0.0), "--helper-share"),
@@ -94,12 +104,7 @@ impl SplitOptions {
             (self.wavefront == Some(true), "--wavefront on"),
             (!self.faults.is_empty(), "--fault"),
         ];
-        match given.into_iter().find(|&(given, _)| given) {
-            Some((_, flag)) => {
-                Err(Error::input(format!("this GPU shares the host's memory, so no model is split; leave out {flag}")))
-            }
-            None => Ok(SplitSettings::default()),
-        }
+        given.into_iter().find_map(|(given, flag)| given.then_some(flag))
     }
 
     fn check(&self, helped: bool) -> Result<()> {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Result, json_response};
 use crate::routes::Shared;
-use crate::service::Service;
+use crate::service::Front;
 
 pub async fn health(State(service): Shared) -> Result<Response> {
     service.host.check()?;
@@ -16,22 +16,30 @@ pub async fn health(State(service): Shared) -> Result<Response> {
 
 pub async fn metrics(State(service): Shared) -> Response {
     service.host.measure();
-    ([(header::CONTENT_TYPE, crate::metrics::CONTENT_TYPE)], service.metrics.encode()).into_response()
+    write_metrics(&service)
+}
+
+pub fn write_metrics(front: &Front) -> Response {
+    ([(header::CONTENT_TYPE, crate::metrics::CONTENT_TYPE)], front.metrics.encode()).into_response()
 }
 
 pub async fn models(State(service): Shared) -> Response {
-    let (data, name) = ([describe(&service)], &service.config.name);
+    list(&service, service.host.context())
+}
+
+pub fn list(front: &Front, context: usize) -> Response {
+    let (data, name) = ([describe(front, context)], &front.config.name);
     json_response(&json!({ "object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name }))
 }
 
 /// Any name is this model's.
 pub async fn model(State(service): Shared) -> Response {
-    json_response(&describe(&service))
+    json_response(&describe(&service, service.host.context()))
 }
 
 /// OpenAI's fields and Anthropic's, and the context under each name that clients look for.
-fn describe(service: &Service) -> Value {
-    let (name, context) = (&service.config.name, service.host.context());
+pub fn describe(service: &Front, context: usize) -> Value {
+    let name = &service.config.name;
     let created_at = humantime::format_rfc3339(std::time::UNIX_EPOCH + std::time::Duration::from_secs(service.started));
     json!({
         "id": name, "object": "model", "created": service.started, "owned_by": "soliton",

@@ -2,6 +2,7 @@
 
 mod agents;
 mod client_tools;
+mod encoders;
 mod protocol;
 mod rig;
 mod staying_up;

@@ -100,10 +100,10 @@ pub fn config() -> Config {
     Config { name: "tiny".into(), max_sequences: 64, ..Config::default() }
 }
 
-pub struct Rig {
+pub struct Rig<E = Engine> {
     pub address: SocketAddr,
-    /// The server's first engine.
-    pub engine: Engine,
+    /// The server's first engine, unless it has an encoder.
+    pub engine: E,
     /// Dropping it is the signal to drain.
     pub stop: Option<oneshot::Sender<()>>,
     pub thread: JoinHandle<Ending>,
@@ -118,6 +118,12 @@ impl Rig {
         let checkpoint = setup.open(&fixture("models").join(setup.model)).unwrap();
         let engine = setup.start(&checkpoint).unwrap();
         let server = Server::new(checkpoint, engine.clone(), setup, config).unwrap();
+        Self::serving(server, engine)
+    }
+}
+
+impl<E> Rig<E> {
+    pub fn serving(server: Server, engine: E) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

@@ -22,6 +22,7 @@ macro_rules! on_each_device {
 mod bad_input;
 mod changes;
 mod commands;
+mod encoders;
 mod help;
 mod library;
 mod pytorch;

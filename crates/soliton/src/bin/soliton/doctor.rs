@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 use soliton::internal::{self, AnyBackend};
 use soliton::{Device, ModelBuilder};
-use soliton_conformance::{Outcome, training};
+use soliton_conformance::{Outcome, encoders, training};
 use soliton_cuda::LibraryInfo;
 use soliton_plan::Backend;
 
@@ -50,7 +50,7 @@ impl Report {
 
 pub fn main(args: &Args, json: bool) -> Result<()> {
     let wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));
-    let names = [soliton_conformance::names(), training::names()].concat();
+    let names = [soliton_conformance::names(), training::names(), encoders::names()].concat();
     ensure!(names.iter().any(|name| wanted(name)), "--only matches no case; they are {}", names.join(", "));
 
     let mut report = Report(json.then(Map::new));
@@ -111,8 +111,10 @@ fn examine(
         Ok((trainer, _)) => Ok(trainer),
         Err(error) => Err(soliton_plan::Error::Unavailable(error.to_string())),
     };
+    let mut encoder =
+        || internal::open_encoder_device(builder).map_err(|error| soliton_plan::Error::Unavailable(error.to_string()));
     let outcomes = soliton_conformance::run(backend, &wanted).chain(training::run(&mut trainer, &wanted));
-    for Outcome { name, result } in outcomes {
+    for Outcome { name, result } in outcomes.chain(encoders::run(&mut encoder, &wanted)) {
         let error = result.err().map(|failure| failure.to_string());
         match &error {
             _ if report.0.is_some() => {}

@@ -9,6 +9,7 @@ mod chat;
 mod completions;
 mod convert;
 mod doctor;
+mod embed;
 mod examples;
 mod flags;
 mod input;
@@ -41,8 +42,10 @@ struct Cli {
 enum Command {
     /// Stream a reply; with no prompt, read a pipe or chat on the terminal
     Run(run::Args),
-    /// Serve the OpenAI and Anthropic APIs, and a chat page
+    /// Serve the OpenAI and Anthropic APIs, and a chat page; or embeddings, or reranking
     Serve(serve::Args),
+    /// Embed each line of a file, or score each against a query
+    Embed(embed::Args),
     /// Measure the perplexity of a text
     Score(score::Args),
     /// Compile and verify the decode plan, and show its phases and memory
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(args) => run::main(&args, json),
         Command::Serve(args) => serve::main(args, json),
+        Command::Embed(args) => embed::main(&args, json),
         Command::Score(args) => score::main(&args, json),
         Command::Plan(args) => plan::main(&args, json),
         Command::Bench(args) => bench::main(&args, json),

@@ -169,6 +169,35 @@ impl Loader for Flags {
     }
 }
 
+/// A server, its context, and its engine if that is to be traced.
+type Loaded = (Server, usize, Option<Engine>);
+
+fn load_language_model(args: Args, resume: &Resume, config: Config) -> Result<Loaded> {
+    let (path, is_traced) = (args.model.model.clone(), args.model.trace.is_some());
+    let loader = Flags { model: args.model.into(), baseline: Mutex::default(), max_batch: args.max_batch };
+    let checkpoint = resume.open(&loader, &path).map_err(anyhow::Error::msg)?;
+    checkpoint.tokenizer()?;
+    let engine = loader.start(&checkpoint).map_err(anyhow::Error::msg)?;
+    let (context, traced) = (engine.fit().context, is_traced.then(|| engine.clone()));
+    Ok((Server::new(checkpoint, engine, loader, config)?, context, traced))
+}
+
+fn load_encoder(args: &Args, config: Config) -> Result<Loaded> {
+    let foreign = [
+        (args.weights_dir.is_some(), "--weights-dir"),
+        (args.idle_unload.is_some(), "--idle-unload"),
+        (args.drills, "--drills"),
+        (args.model.trace.is_some(), "--trace"),
+        (args.model.think.is_some(), "--think"),
+    ];
+    if let Some((_, flag)) = foreign.iter().find(|(is_set, _)| *is_set) {
+        bail!("{flag} is not supported for an encoder; leave it out");
+    }
+    let (checkpoint, batcher) = internal::start_encoder(args.model.builder())?;
+    let context = checkpoint.context();
+    Ok((Server::for_encoder(checkpoint, batcher, config)?, context, None))
+}
+
 pub fn main(args: Args, json: bool) -> Result<()> {
     let mut config = args.config()?;
     let resume = Resume::inherited().unwrap_or(Resume { restarts: 0, port: args.port, weights: None });
@@ -185,13 +214,13 @@ pub fn main(args: Args, json: bool) -> Result<()> {
         std::thread::sleep(Duration::from_millis(250) * (1 << resume.restarts.min(MOST_RESTARTS)));
     }
 
-    let (path, trace_path) = (args.model.model.clone(), args.model.trace.clone());
-    let loader = Flags { model: args.model.into(), baseline: Mutex::default(), max_batch: args.max_batch };
-    let checkpoint = resume.open(&loader, &path).map_err(anyhow::Error::msg)?;
-    checkpoint.tokenizer()?;
-    let engine = loader.start(&checkpoint).map_err(anyhow::Error::msg)?;
-    let (context, traced) = (engine.fit().context, trace_path.is_some().then(|| engine.clone()));
-    let server = Server::new(checkpoint, engine, loader, config.clone())?;
+    let trace_path = args.model.trace.clone();
+    // Weights are swapped only into a language model, whose first checkpoint may be gone by now.
+    let (server, context, traced) = if resume.weights.is_none() && internal::is_encoder(&mut args.model.builder())? {
+        load_encoder(&args, config.clone())?
+    } else {
+        load_language_model(args, &resume, config.clone())?
+    };
 
     // Two threads carry any load that the engine can make, and leave the cores to it.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
