@@ -145,7 +145,7 @@ impl EncoderCheckpoint {
         let made: Vec<_> = (0..count).into_maybe_par_iter_cond(count > 1).map(attempt).collect();
         if is_over() {
             let limit = reading.total_tokens;
-            return Err(unfit(format!("comes to more tokens in all than the limit of {limit}; send fewer at a time")));
+            return Err(unfit(format!("makes a request of more than the limit of {limit} tokens; send fewer inputs")));
         }
         made.into_iter().flatten().collect()
     }

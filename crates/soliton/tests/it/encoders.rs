@@ -62,7 +62,8 @@ fn the_command_embeds_and_scores_each_line(device: &str) {
     for index in 0..texts(&expected).len() {
         assert!(cosine(&numbers(&whole["embeddings"][index]), &numbers(&expected["embeddings"][index])) > 0.9995);
     }
-    let plain = json(on(&folder, &format!("embed - --device {device}")).write_stdin("Why is the sky blue?\n\nSalt.\n"));
+    let plain =
+        json(on(&folder, &format!("embed - --device {device}")).write_stdin("Why is the sky blue?\n\nSalt.\n \n"));
     assert_eq!(
         plain["embeddings"],
         [0, 1, 3].map(|index| whole["embeddings"][index].clone()).into_iter().collect::<Value>()

@@ -58,7 +58,7 @@ impl Args {
     /// A blank line is a text too, so that results and lines have the same numbers. Those at the end are not.
     fn texts<'a>(&self, file: &'a str) -> Result<Vec<Cow<'a, str>>> {
         let has_extension = |wanted| self.file.extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted));
-        let lines = file.trim_end_matches('\n').lines();
+        let lines = file.lines().take(file.trim_end().lines().count());
         if !self.jsonl && !has_extension("jsonl") {
             return Ok(lines.map(Cow::from).collect());
         }
