@@ -31,7 +31,7 @@ pub enum Key {
     Token,
     Segment,
     Position,
-    /// RoBERTa's: positions start after the padding token's id. That token has its id as a position, and is not counted.
+    /// RoBERTa's: positions start after the padding token's id. That token is at its id, and is not counted.
     PositionAfter(TokenId),
 }
 

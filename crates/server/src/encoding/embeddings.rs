@@ -16,7 +16,8 @@ const INPUT: &str = "input";
 
 /// LangChain sends the ids of OpenAI's tokenizer unless it is told not to.
 const SEND_TEXT: &str = "if these are another tokenizer's ids, send text (in LangChain, set \
-                         check_embedding_ctx_length=False), and if they only lack the special tokens, set add_special_tokens";
+                         check_embedding_ctx_length=False), and if they only lack the special tokens, \
+                         set add_special_tokens";
 
 /// As a `serde_json::Value`, each number would take 72 bytes.
 #[derive(Serialize)]
