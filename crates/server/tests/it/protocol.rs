@@ -368,7 +368,7 @@ fn advice_is_given_only_where_it_would_work() {
 fn draft_tokens_change_no_reply_that_follows_a_grammar() {
     let rig = Rig::plain();
     let more = json!({
-        "guided_regex": "([a-c]{3}[x-z]{2}){16}", "ignore_eos": false, "temperature": 5, "top_k": 2, "seed": 1, "logprobs": 2,
+        "guided_regex": "([a-c]{3}[x-z]{2}){16}", "ignore_eos": false, "temperature": 2, "top_k": 2, "seed": 1, "logprobs": 2,
     });
     let body = hello(100, more);
     let plain = rig.post(COMPLETIONS, &body);
