@@ -1,4 +1,4 @@
-"""Draws the README's chart, a whole turn and decode at batch 1, from what bench/records.py wrote.
+"""Draws the README's charts from what bench/records.py wrote: a whole turn, decode at batch 1, or both.
 
 python bench/chart.py records/records.json docs/decode.svg
 """
@@ -105,16 +105,18 @@ def main(source: str, target: str) -> None:
             models.setdefault(row["label"].partition(",")[0], {})[row["metric"]] = row
     wanted = {"decode_ms", *(metric for _, _, metric in TURNS)}
     turns = {model: records for model, records in models.items() if wanted <= set(records)}
-    if not decode or not turns:
-        sys.exit(f"{source} lacks a turn or a decode row with a peer; run bench/records.py with --sections turn decode")
+    if not decode and not turns:
+        sys.exit(f"{source} has no turn and no decode row with a peer; give bench/records.py --sections turn or decode")
     drawing = Drawing()
     for model, records in turns.items():
         draw_turns(drawing, model, records)
-    draw_decode(drawing, decode)
-    device = decode[0]["output"]["stats"]["device"].partition("(")[2].rstrip(")") or "device"
+    if decode:
+        draw_decode(drawing, decode)
+    device = rows[0]["output"]["stats"]["device"].partition("(")[2].rstrip(")") or "device"
     drawing.line("", f"One {device}, with random weights. Decode follows 512 tokens. Each group has its own scale.")
-    drawing.line("", "* Published by its authors, at another context length. \N{DAGGER} Measured by us in another run.")
-    Path(target).write_text(drawing.svg(f"A whole turn, and decode, on one {device}"), encoding="utf-8")
+    published = "* Published by its authors, at another context length. " if decode else ""
+    drawing.line("", f"{published}\N{DAGGER} Measured by us in another run, on an H100.")
+    Path(target).write_text(drawing.svg(f"Soliton on one {device}, beside its peers"), encoding="utf-8")
 
 
 if __name__ == "__main__":

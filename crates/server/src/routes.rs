@@ -129,7 +129,7 @@ async fn not_found(uri: Uri, body: Body) -> ApiError {
     let remedy = match endpoint {
         _ if path.starts_with("/v1/responses/") && endpoint.is_none() => api::responses::STATELESS.into(),
         _ if path.ends_with("/embeddings") || path.ends_with("/rerank") => {
-            "this server has no such route, since its model writes text; start another with an encoder".into()
+            "this server has no such route, since its model writes text; start another with an encoder, after `soliton pull` if this is one".into()
         }
         Some(endpoint) if path == format!("/v1{endpoint}/") => format!("call /v1{endpoint}, with no / at its end"),
         Some(endpoint) if is_misplaced(&path[..path.rfind(endpoint).unwrap_or(0)]) => {

@@ -68,7 +68,7 @@ impl EncoderCheckpoint {
     /// Whether `model` is one, and not a language model. A hub id that is not cached is downloaded.
     pub fn is_one(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<bool> {
         let folder = located(model, progress)?;
-        Ok(files::present(&folder.join(CONFIG)) && is_encoder(&folder, &Settings::read(&folder.join(CONFIG))?)?)
+        Ok(files::present(&folder.join(CONFIG)) && is_encoder(&folder, &Settings::read(&folder.join(CONFIG))?))
     }
 
     /// A folder or a hub id, as for [`Checkpoint::open`](crate::Checkpoint::open).
@@ -87,10 +87,11 @@ impl EncoderCheckpoint {
         }
         weights.check(graph.weights())?;
         let config = TokenizerConfig::read(&folder)?;
-        let tokenizer = FramedTokenizer::read(&folder.join(TOKENIZER), &config, modules.lower_case, segments)?;
+        let settings = Settings::read_or_empty(&folder.join(TOKENIZER_CONFIG))?;
+        let tokenizer =
+            FramedTokenizer::read(&folder.join(TOKENIZER), &config, &settings, modules.lower_case, segments)?;
         // A tokenizer with no limit states 1e30.
-        let limit =
-            Settings::read_or_empty(&folder.join(TOKENIZER_CONFIG))?.number("model_max_length", 1.0..=f64::MAX)?;
+        let limit = settings.number("model_max_length", 1.0..=f64::MAX)?;
         let context = modules.max_seq_length.or(limit.map(|limit| limit as usize)).unwrap_or(max_context);
         if modules.pooling.is_none() && matches!(task, Task::Embed { .. }) {
             let name = model.display();

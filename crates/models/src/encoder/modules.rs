@@ -43,15 +43,24 @@ impl Listed {
     }
 }
 
+fn parse(path: &Path) -> Result<Vec<Listed>> {
+    serde_json::from_str(&files::read_text(path)?).map_err(|error| {
+        Error::file(path, format!("is not a list of modules ({error}); mend it, or {}", files::download_again(path)))
+    })
+}
+
+/// A language model's folder may have any file of that name.
+pub fn lists_pooling(folder: &Path) -> bool {
+    parse(&folder.join(MODULES)).is_ok_and(|modules| modules.iter().any(|module| module.kind() == "Pooling"))
+}
+
 /// Those that follow the transformer. With no file there are none.
 pub fn listed(folder: &Path) -> Result<Vec<Listed>> {
     let path = folder.join(MODULES);
     if !files::present(&path) {
         return Ok(Vec::new());
     }
-    let mut modules: Vec<Listed> = serde_json::from_str(&files::read_text(&path)?).map_err(|error| {
-        Error::file(&path, format!("is not a list of modules ({error}); mend it, or {}", files::download_again(&path)))
-    })?;
+    let mut modules = parse(&path)?;
     if modules.len() > MAX_MODULES {
         return Err(Error::unsupported(&path, format!("lists more modules than the limit of {MAX_MODULES}")));
     }
@@ -145,6 +154,9 @@ fn refuse_other_uses(settings: &Settings, transformer: &Settings) -> Result<()> 
     other_than(transformer, "transformer_task", &["feature-extraction", "sequence-classification"])?;
     if transformer.section("modality_config")?.entries().any(|(modality, _)| modality != "text") {
         return Err(transformer.unsupported("modality_config", "only plain text is supported, with no chat template"));
+    }
+    if transformer.section("processing_kwargs")?.entries().next().is_some() {
+        return Err(transformer.unsupported("processing_kwargs", "it is not supported; for a length, give --context"));
     }
     if settings.value("truncate_dim").is_some() {
         return Err(settings.unsupported("truncate_dim", "it is not supported; remove it, and ask for `dimensions`"));

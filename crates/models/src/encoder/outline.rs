@@ -26,9 +26,8 @@ pub struct Outline {
 }
 
 /// Whether `folder`, with this config, holds an encoder. A decoder is one only if its modules pool it.
-pub fn is_encoder(folder: &Path, settings: &Settings) -> Result<bool> {
-    let is_pooled = || Ok(modules::listed(folder)?.iter().any(|module| module.kind() == "Pooling"));
-    if is_qwen3(settings) { is_pooled() } else { Ok(bert::Family::of(settings).is_some()) }
+pub fn is_encoder(folder: &Path, settings: &Settings) -> bool {
+    if is_qwen3(settings) { modules::lists_pooling(folder) } else { bert::Family::of(settings).is_some() }
 }
 
 /// Whether a checkpoint's results depend on sentence-transformers' files, or on its lack of them.
@@ -46,6 +45,9 @@ impl Outline {
         let settings = Settings::read(&folder.join(CONFIG))?;
         if quantised_format(&settings)?.is_some() {
             return Err(settings.unsupported("quantization_config", "an encoder's weights must be BF16, F16 or F32"));
+        }
+        if settings.value("auto_map").is_some() {
+            return Err(settings.unsupported("auto_map", "a model with code of its own may have other equations"));
         }
         match bert::Family::of(&settings) {
             Some(family) => Self::of_bert(folder, family, &settings),

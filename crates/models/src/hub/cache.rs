@@ -86,7 +86,9 @@ impl Repository {
             return newest.map_or(State::Partial, State::Pinned);
         }
         let is_settled = |file: &str| folder.join(file).is_file() || self.absence(commit, file).exists();
-        if is_settled(GENERATION_CONFIG) && is_settled(TOKENIZER_CONFIG) && !encoder::lacks_files(&folder, is_settled) {
+        if encoder::lacks_files(&folder, is_settled) {
+            State::Partial
+        } else if is_settled(GENERATION_CONFIG) && is_settled(TOKENIZER_CONFIG) {
             State::Complete(folder)
         } else {
             State::Usable(folder)

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::Result;
 use crate::encoder::modules;
-use crate::encoder::outline::may_be_encoder;
+use crate::encoder::outline::is_encoder;
 use crate::files::{CONFIG, MODULES, MODULES_CONFIG, TRANSFORMER_CONFIG, WEIGHTS};
 use crate::settings::Settings;
 
@@ -29,6 +29,6 @@ pub fn module_files(snapshot: &Path) -> Result<Vec<String>> {
 pub fn lacks_files(snapshot: &Path, is_settled: impl Fn(&str) -> bool) -> bool {
     let has = |file: &str| snapshot.join(file).is_file();
     let has_modules = || module_files(snapshot).is_ok_and(|files| files.iter().all(|file| has(file)));
-    Settings::read(&snapshot.join(CONFIG)).is_ok_and(|settings| may_be_encoder(&settings, has(MODULES)))
+    Settings::read(&snapshot.join(CONFIG)).is_ok_and(|settings| is_encoder(snapshot, &settings))
         && !(OPTIONAL.into_iter().all(is_settled) && has_modules())
 }

@@ -184,11 +184,11 @@ impl Hub {
             for file in encoder::OPTIONAL {
                 if listing.has(file) { fetch(file)? } else { repository.mark_absent(&listing.commit, file)? }
             }
+        }
+        if is_encoder(&folder, &settings) {
             for file in encoder::module_files(&folder)? {
                 require(&file).and_then(|()| fetch(&file))?;
             }
-        }
-        if is_encoder(&folder, &settings)? {
             Outline::read(&folder)?;
         } else {
             Config::from_settings(&family::text_model(settings)?)?;

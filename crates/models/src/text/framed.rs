@@ -5,11 +5,12 @@ use std::path::Path;
 use soliton_graph::TokenId;
 use soliton_graph::encoder::Sample;
 use tokenizers::normalizers::{Lowercase, Sequence};
-use tokenizers::{Encoding, Token};
+use tokenizers::{Encoding, NormalizerWrapper, Token};
 
 use super::TokenizerConfig;
 use super::encoder::{Encoder, Input};
 use super::tokenizer::{damaged, read_core};
+use crate::settings::Settings;
 use crate::{Error, Result};
 
 /// Ids that stand for the first text and the second in a [`Frame`].
@@ -51,10 +52,26 @@ pub struct FramedTokenizer {
 }
 
 impl FramedTokenizer {
-    /// `segments` is how many the model tells apart.
-    pub fn read(path: &Path, config: &TokenizerConfig, lower_case: bool, segments: usize) -> Result<Self> {
+    /// `settings` are those of `tokenizer_config.json`. `segments` is how many the model tells apart.
+    pub fn read(
+        path: &Path,
+        config: &TokenizerConfig,
+        settings: &Settings,
+        lower_case: bool,
+        segments: usize,
+    ) -> Result<Self> {
         let damaged = |error| damaged(path, error);
         let mut core = read_core(path, config)?;
+        if settings.text("truncation_side")?.is_some_and(|side| side != "right") {
+            return Err(settings.unsupported("truncation_side", "only a text's end can be cut"));
+        }
+        // As in transformers, the config wins where the two files disagree.
+        if let Some(&NormalizerWrapper::BertNormalizer(mut bert)) = core.get_normalizer() {
+            bert.lowercase = settings.flag("do_lower_case", bert.lowercase)?;
+            bert.handle_chinese_chars = settings.flag("tokenize_chinese_chars", bert.handle_chinese_chars)?;
+            bert.strip_accents = settings.get("strip_accents", "true, false or null")?.or(bert.strip_accents);
+            core.with_normalizer(Some(bert)).map_err(damaged)?;
+        }
         if lower_case {
             let steps = [Lowercase.into()].into_iter().chain(core.get_normalizer().cloned()).collect();
             core.with_normalizer(Some(Sequence::new(steps))).map_err(damaged)?;

@@ -113,9 +113,10 @@ fn tensorflows_names_and_lower_casing_by_the_module_change_no_result() {
         };
         *tensors = std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
     });
-    let mut normalizer = read_json(&scratch.path("tokenizer.json"))["normalizer"].take();
-    (normalizer["lowercase"], normalizer["strip_accents"]) = (false.into(), true.into());
-    scratch.set("tokenizer.json", json!({ "normalizer": normalizer }));
+    let ids = || open(&scratch.path("")).unwrap().texts(&["The Sky"], PLAIN).unwrap().remove(0).tokens;
+    let lowered = ids();
+    scratch.set("tokenizer_config.json", json!({ "do_lower_case": false, "strip_accents": true }));
+    assert_ne!(ids(), lowered);
     scratch.set("sentence_bert_config.json", json!({ "do_lower_case": true }));
     let model = open(&scratch.path("")).unwrap();
     assert_gives(&model, &model.texts(&texts(&expected["texts"]), PLAIN).unwrap(), &expected["embeddings"]);
@@ -135,6 +136,9 @@ fn what_would_change_a_result_and_is_not_supported_is_refused_by_name() {
         ("xlm-roberta", "2_Dense/config.json", json!({"activation_function": "torch.nn.ReLU"}), "ReLU"),
         ("xlm-roberta", "config_sentence_transformers.json", json!({"default_prompt_name": "other"}), "other"),
         ("xlm-roberta", "sentence_bert_config.json", json!({"modality_config": {"message": {}}}), "chat template"),
+        ("xlm-roberta", "sentence_bert_config.json", json!({"processing_kwargs": {"text": {}}}), "processing_kwargs"),
+        ("bert", "tokenizer_config.json", json!({"truncation_side": "left"}), "truncation_side"),
+        ("qwen3", "config.json", json!({"auto_map": {"AutoModel": "own.Model"}}), "auto_map"),
         ("bert-reranker", "config.json", json!({"id2label": {"0": "no", "1": "yes"}}), "2 labels"),
     ] {
         let scratch = Scratch::of_folder(&format!("encoders/{name}"));
@@ -150,6 +154,14 @@ fn what_would_change_a_result_and_is_not_supported_is_refused_by_name() {
     assert_refused(scratch.open(), &["an encoder", "soliton embed"]);
 }
 
+#[test]
+fn a_language_model_with_some_other_modules_file_is_no_encoder() {
+    let scratch = Scratch::of_folder("models/qwen3");
+    for contents in ["[]", "{}"] {
+        assert!(!EncoderCheckpoint::is_one(&scratch.write("modules.json", contents).path(""), &mut |_| {}).unwrap());
+    }
+}
+
 #[cfg(feature = "hub")]
 #[test]
 fn a_download_brings_an_encoders_modules_even_to_a_cache_that_has_its_weights() {
@@ -162,6 +174,7 @@ fn a_download_brings_an_encoders_modules_even_to_a_cache_that_has_its_weights() 
         mock.state().files = crate::support::files_of(&fixture("encoders").join(name));
         let resolve = || mock.hub.resolve(ID, &mut |_| {}).unwrap();
         std::fs::remove_file(resolve().join(module_file)).unwrap();
+        assert_eq!(mock.hub.find(ID).unwrap(), None);
         let samples = local.texts(&["the sky"], PLAIN).unwrap();
         assert_eq!(results(&open(&resolve()).unwrap(), &samples), results(&local, &samples));
         mock.state().requests.clear();

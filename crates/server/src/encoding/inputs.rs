@@ -11,6 +11,11 @@ use crate::limits;
 pub fn reading<'a>(service: &'a Encoding, fields: &mut Fields) -> Result<Reading<'a>> {
     let name: Option<String> = fields.get("prompt_name")?;
     let prompt = service.checkpoint.prompt(name.as_deref()).map_err(|problem| fields.error("prompt_name", problem))?;
+    for key in ["truncation_direction", "truncation_side"] {
+        if fields.get::<String>(key)?.is_some_and(|side| !side.eq_ignore_ascii_case("right")) {
+            return Err(fields.error(key, "only a text's end can be cut"));
+        }
+    }
     let whole_context = fields.flag("truncate")?.then_some(usize::MAX);
     let length = fields.whole("truncate_prompt_tokens", -1..=i64::MAX)?;
     let truncate = length.map(|length| usize::try_from(length).unwrap_or(usize::MAX)).or(whole_context);

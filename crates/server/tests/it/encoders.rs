@@ -95,6 +95,7 @@ fn a_bad_request_for_embeddings_is_refused_by_its_field() {
         (json!({ "input": "a", "dimensions": 33 }), "dimensions: expected a whole number from 1 to 32"),
         (json!({ "input": "a", "encoding_format": "int8" }), "encoding_format"),
         (json!({ "input": "a", "prompt_name": "title" }), "it has document, query"),
+        (json!({ "input": "a", "truncation_direction": "Left" }), "only a text's end"),
         (json!({ "input": "a", "truncate_prompt_tokens": 2 }), "cannot be cut to 2"),
     ] {
         let message = rig.begin(EMBEDDINGS, &body).answer().refusal(EMBEDDINGS, 400);

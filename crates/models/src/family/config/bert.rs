@@ -76,8 +76,5 @@ fn refuse_other_equations(settings: &Settings) -> Result<()> {
             return Err(settings.unsupported(key, "this family is supported only as an encoder"));
         }
     }
-    if settings.value("auto_map").is_some() {
-        return Err(settings.unsupported("auto_map", "a model with code of its own may have other equations"));
-    }
     Ok(())
 }

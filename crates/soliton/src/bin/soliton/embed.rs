@@ -59,7 +59,7 @@ impl Args {
     fn texts<'a>(&self, file: &'a str) -> Result<Vec<Cow<'a, str>>> {
         let has_extension = |wanted| self.file.extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted));
         let lines = file.lines().take(file.trim_end().lines().count());
-        if !self.jsonl && !has_extension("jsonl") {
+        if !self.jsonl && !has_extension("jsonl") && !has_extension("ndjson") {
             return Ok(lines.map(Cow::from).collect());
         }
         let text = |(number, line): (usize, &str)| {
