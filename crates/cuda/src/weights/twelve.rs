@@ -102,11 +102,8 @@ impl Packer {
     /// The memory that the blobs point into.
     pub fn finish(mut self) -> Result<Vec<DeviceBuffer>, Error> {
         self.settle()?;
-        tracing::debug!(
-            "held in 12 bits: {} pieces of 8 weights, of which {} are patched",
-            self.pieces,
-            self.patched_pieces
-        );
+        let patched = 100.0 * self.patched_pieces as f64 / self.pieces.max(1) as f64;
+        tracing::info!("holding the matrices in 12 bits, with {patched:.3}% of their pieces patched");
         Ok(self.pools)
     }
 }
