@@ -35,4 +35,5 @@ pub use encoder::{EncoderCheckpoint, Framing, Reading, Task, Unfit};
 pub use error::{Error, Result};
 pub use text::{CallStyle, Conversation, Dialect, MARK, Message, REPLY_TAGS, Role, ThinkStyle, Tool, ToolCall};
 pub use text::{Chat, ChatTemplate, Detokenizer, Placement, StopFilter, ThinkTags, Tokenizer, message};
+pub use text::{Gap, Infill};
 pub use tuning::initial_lora_a;

@@ -128,6 +128,17 @@ impl Reply {
     }
 }
 
+impl Step {
+    /// What it appended, to any block.
+    pub fn text(&self) -> String {
+        let appended = self.changes.iter().filter_map(|(_, change)| match change {
+            Change::Append(text, _) => Some(&**text),
+            _ => None,
+        });
+        appended.collect()
+    }
+}
+
 impl Block {
     fn is_broken_call(&self) -> bool {
         matches!(self.kind, Kind::Call(_)) && !(self.text.trim_start().starts_with('{') && chat::is_json(&self.text))

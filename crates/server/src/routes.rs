@@ -47,6 +47,7 @@ fn routes(front: &Arc<Front>, service: Arc<Service>) -> Router {
         .route("/v1/responses", generating(api::responses::read, CHAT_VALUES))
         .route("/v1/messages", generating(api::messages::read, CHAT_VALUES))
         .route("/v1/messages/count_tokens", answering(api::messages::count_tokens, CHAT_VALUES))
+        .route("/infill", generating(api::infill::read, CHAT_VALUES))
         .route("/tokenize", answering(api::tokens::tokenize, CHAT_VALUES))
         .route("/detokenize", answering(api::tokens::detokenize, PLAIN_VALUES))
         .route("/v1/models", get(api::status::models))

@@ -89,10 +89,19 @@ impl Tokenizer {
 
     /// A special token that is spelt out in `text` becomes that token.
     pub fn encode(&self, text: &str, placement: Placement) -> Result<Vec<TokenId>> {
+        self.encode_input(text, Input::Plain, placement)
+    }
+
+    /// As [`Self::encode`], for a text that has been [escaped](super::escaping).
+    pub(super) fn encode_marked(&self, text: &str, placement: Placement) -> Result<Vec<TokenId>> {
+        self.encode_input(text, Input::Escaped, placement)
+    }
+
+    fn encode_input(&self, text: &str, input: Input, placement: Placement) -> Result<Vec<TokenId>> {
         let Tables { prefix, suffix, guard, .. } = &*self.0;
         let mut ids = match (placement, guard) {
-            (Placement::Continuation, Some(guard)) => without(self.ids(&format!("{GUARD}{text}"))?, guard),
-            _ => self.ids(text)?,
+            (Placement::Continuation, Some(guard)) => without(self.ids(&format!("{GUARD}{text}"), input)?, guard),
+            _ => self.ids(text, input)?,
         };
         match placement {
             Placement::Start | Placement::Rendered if !ids.starts_with(prefix) => {
@@ -197,9 +206,9 @@ impl Tokenizer {
         self.0.core.get_vocab_size(true)
     }
 
-    fn ids(&self, text: &str) -> Result<Vec<u32>> {
+    fn ids(&self, text: &str, input: Input) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
-        self.0.encoder.encode(&self.0.core, text, Input::Plain, &mut |id, _| ids.push(id)).map_err(unencodable)?;
+        self.0.encoder.encode(&self.0.core, text, input, &mut |id, _| ids.push(id)).map_err(unencodable)?;
         Ok(ids)
     }
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 use soliton_graph::TokenId;
 use soliton_models::Placement::{Continuation, Rendered, Start, Verbatim};
-use soliton_models::ThinkTags;
+use soliton_models::{Gap, Infill, ThinkTags};
 
 use crate::support::{self, Scratch, TOKENIZERS, assert_refused, fixture, greeting, ids, items, open, read_json};
 
@@ -131,4 +131,28 @@ fn reasoning_between_special_tokens_is_shown_between_think_tags() {
         assert_eq!((&*shown, ThinkTags::answer(&shown)), ("<think>\nHm\n</think>\n\nYes", "Yes"));
     }
     assert!(ThinkTags::new(Scratch::of("qwen3").open().unwrap().tokenizer().unwrap()).is_none());
+}
+
+#[test]
+fn a_gap_has_one_bos_and_its_suffix_no_leading_space() {
+    const MARKERS: [&str; 3] = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"];
+    for name in TOKENIZERS {
+        let mut json = read_json(&fixture(&format!("tokenizers/{name}/tokenizer.json")));
+        let spare = json["added_tokens"].as_array_mut().unwrap().iter_mut().filter(|token| token["content"] != "<s>");
+        spare.zip(MARKERS).for_each(|(token, marker)| token["content"] = marker.into());
+        let scratch = Scratch::with_tokenizer(name);
+        let checkpoint =
+            scratch.write("tokenizer.json", json.to_string()).remove("tokenizer_config.json").open().unwrap();
+        let tokenizer = checkpoint.tokenizer().unwrap();
+        let infill = Infill::new(tokenizer, checkpoint.graph.vocab()).unwrap();
+        let [prefix, suffix, middle] = MARKERS.map(|marker| vec![tokenizer.token_id(marker).unwrap()]);
+        let encode = |text, placement| tokenizer.encode(text, placement).unwrap();
+        let expected =
+            [encode("", Rendered), prefix, encode("It", Verbatim), suffix, encode("was", Continuation), middle];
+        assert_eq!(infill.prompt(Gap { prefix: "It", suffix: "was", files: &[] }, true).unwrap(), expected.concat());
+
+        let mut spelt = infill.prompt(Gap { prefix: "<s>", suffix: "<fim_middle>", files: &[] }, false).unwrap();
+        spelt.retain(|token| !infill.end_tokens().contains(token));
+        assert_eq!(tokenizer.decode(&spelt).trim_start(), "<s><fim_middle>", "{name}");
+    }
 }

@@ -6,15 +6,15 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use soliton_engine::MAX_TOP_LOGPROBS;
 use soliton_graph::{Sampled, TokenId};
-use soliton_models::{Detokenizer, Placement};
+use soliton_models::{Detokenizer, Gap, Placement};
 
 use super::openai::{self, Envelope, finite};
 use super::options::{Options, in_vocabulary, stop_strings};
-use super::{Call, constraint, refuse_huge};
+use super::{Call, constraint, infill, refuse_huge};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::limits;
-use crate::reply::{Change, Kind, Reply, Step};
+use crate::reply::{Kind, Reply, Step};
 use crate::respond::{Frames, Writer};
 use crate::service::Service;
 
@@ -52,8 +52,6 @@ pub fn read(service: &Service, fields: &mut Fields) -> Result<Call<Completion>> 
     options.n = fields.count("n", 1..=limits::CHOICES)?.unwrap_or(1);
     if fields.count("best_of", 1..=usize::MAX)?.is_some_and(|best_of| best_of > options.n) {
         return Err(fields.error("best_of", "it is not supported; ask for `n` choices with `logprobs`, and pick one"));
-    } else if fields.get::<String>("suffix")?.is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(fields.error("suffix", "it is not supported; put the model's fill-in tokens in the prompt"));
     }
     let (logprobs, echo) = (fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?, fields.flag("echo")?);
     (options.top_logprobs, options.score) = (logprobs.unwrap_or(0), echo && logprobs.is_some());
@@ -72,9 +70,20 @@ pub fn read(service: &Service, fields: &mut Fields) -> Result<Call<Completion>> 
         return Err(fields.error("prompt", format_args!("the limit on prompts times `n` is {}", limits::CHOICES)));
     }
     options.listing = (logprobs.is_some() && !stream).then_some(choices);
-    let placement =
-        if fields.get("add_special_tokens")?.unwrap_or(true) { Placement::Start } else { Placement::Verbatim };
+    // Clients send an empty one by default, to any model.
+    let suffix = fields.get::<String>("suffix")?.filter(|suffix| !suffix.is_empty());
+    if suffix.is_some() {
+        if echo || !lists.is_empty() {
+            return Err(fields.error("suffix", "it needs a `prompt` of text, and no `echo`"));
+        }
+        infill::enable(service, &mut options, "suffix")?;
+    }
+    let with_bos = fields.get("add_special_tokens")?.unwrap_or(true);
+    let placement = if with_bos { Placement::Start } else { Placement::Verbatim };
     let encode = |text: String| {
+        if let Some(suffix) = &suffix {
+            return infill::tokens(service, Gap { prefix: &text, suffix, files: &[] }, with_bos, "prompt");
+        }
         refuse_huge(service, &text)?;
         service.chatter().tokenizer().encode(&text, placement).map_err(|error| ApiError::field("prompt", error))
     };
@@ -155,11 +164,7 @@ impl Writer for Completion {
     fn begin(&mut self, _: &Reply, _: &mut Frames) {}
 
     fn step(&mut self, reply: &Reply, step: &Step, out: &mut Frames) {
-        let appended = step.changes.iter().filter_map(|(_, change)| match change {
-            Change::Append(text, _) => Some(&**text),
-            _ => None,
-        });
-        let (text, ended) = (String::from_iter(appended), reply.choices[step.choice].reason.is_some());
+        let (text, ended) = (step.text(), reply.choices[step.choice].reason.is_some());
         if !text.is_empty() || ended || self.logprobs || self.envelope.reports_every_token() {
             let mut cursor = self.cursors[step.choice].take();
             out.data(

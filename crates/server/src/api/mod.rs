@@ -4,6 +4,7 @@ pub mod chat_completions;
 pub mod completions;
 mod constraint;
 mod custom;
+pub mod infill;
 pub mod messages;
 mod openai;
 mod options;

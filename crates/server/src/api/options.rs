@@ -24,9 +24,10 @@ pub struct Options {
     /// How many choices share [`limits::LOGPROBS`], if their log-probabilities all go into one object.
     pub listing: Option<usize>,
     pub sampling: Sampling,
-    penalties: Penalties,
+    pub penalties: Penalties,
     bias: Vec<(TokenId, f32)>,
     stops: Vec<TokenId>,
+    ignore_eos: bool,
 }
 
 impl Options {
@@ -53,14 +54,33 @@ impl Options {
         if stops.len() > limits::STOPS {
             return Err(fields.error("stop_token_ids", format_args!("the limit is {} ids", limits::STOPS)));
         }
-        if !fields.flag("ignore_eos")? {
+        let ignore_eos = fields.flag("ignore_eos")?;
+        if !ignore_eos {
             stops.extend(service.chatter().end_tokens());
         } else {
             // It is met, since no end token counts.
             fields.value("min_tokens");
         }
         let (max_tokens, bias) = (max_tokens.unwrap_or(usize::MAX), bias(service, fields)?);
-        Ok(Self { max_tokens, n: 1, top_logprobs: 0, score: false, listing: None, sampling, penalties, bias, stops })
+        Ok(Self {
+            max_tokens,
+            n: 1,
+            top_logprobs: 0,
+            score: false,
+            listing: None,
+            sampling,
+            penalties,
+            bias,
+            stops,
+            ignore_eos,
+        })
+    }
+
+    /// Adds to the model's end tokens.
+    pub fn end_at(&mut self, tokens: &[TokenId]) {
+        if !self.ignore_eos {
+            self.stops.extend(tokens);
+        }
     }
 
     /// The `n` choices of one prompt. Choice `i` is what a request for one would get with `seed + i`.

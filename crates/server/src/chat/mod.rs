@@ -22,7 +22,7 @@ use std::{fmt, mem};
 use serde_json::Value;
 use soliton_engine::Guide;
 use soliton_graph::TokenId;
-use soliton_models::{CallStyle, Checkpoint, Detokenizer, Dialect, StopFilter, ThinkStyle, Tokenizer};
+use soliton_models::{CallStyle, Checkpoint, Detokenizer, Dialect, Infill, StopFilter, ThinkStyle, Tokenizer};
 pub use soliton_models::{Conversation, Message, Role, Tool, ToolCall};
 
 use calls::Tools;
@@ -89,6 +89,7 @@ pub struct Chatter {
     vocabulary: Arc<Vocabulary>,
     /// A model with no template still completes raw text.
     dialect: Result<Dialect, Refusal>,
+    infill: Option<Infill>,
 }
 
 pub struct Prompt {
@@ -119,7 +120,7 @@ impl Chatter {
         });
         let size = checkpoint.graph.vocab();
         let vocabulary = Vocabulary::new(tokenizer.clone(), &checkpoint.end_tokens, size, dialect.as_ref().ok());
-        Ok(Self { vocabulary: Arc::new(vocabulary), dialect })
+        Ok(Self { vocabulary: Arc::new(vocabulary), dialect, infill: Infill::new(tokenizer, size) })
     }
 
     /// Why no conversation can be rendered, if none can.
@@ -129,6 +130,10 @@ impl Chatter {
 
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.vocabulary.ends
+    }
+
+    pub fn infill(&self) -> Option<&Infill> {
+        self.infill.as_ref()
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {

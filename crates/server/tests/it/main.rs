@@ -3,6 +3,7 @@
 mod agents;
 mod client_tools;
 mod encoders;
+mod infill;
 mod protocol;
 mod rig;
 mod staying_up;
