@@ -92,6 +92,10 @@ pub fn engine(model: &Model) -> &Engine {
     &model.0.engine
 }
 
+pub fn checkpoint(model: &Model) -> &Checkpoint {
+    &model.0.checkpoint
+}
+
 /// A request with no end token.
 pub fn request(options: &GenerateOptions, sampling: Sampling, penalties: Penalties) -> Request {
     options.request(sampling, penalties)

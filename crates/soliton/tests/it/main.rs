@@ -29,6 +29,7 @@ mod pytorch;
 mod quantised;
 mod ranks;
 mod results;
+mod schema;
 mod speculation;
 mod split;
 mod train;

@@ -7,6 +7,7 @@ const EXAMPLES: &[&str] = &[
     r#"run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?""#,
     "run HuggingFaceTB/SmolLM2-135M-Instruct",
     r#"run model.gguf "Once upon a time" --raw --max-tokens 50 --seed 1"#,
+    r#"run HuggingFaceTB/SmolLM2-135M-Instruct "Name a city, in JSON" --schema city.json"#,
     "serve HuggingFaceTB/SmolLM2-135M-Instruct",
     "serve ./my-checkpoint --port 8080 --quant q8_0 --idle-unload 10m",
     "serve sentence-transformers/all-MiniLM-L6-v2",

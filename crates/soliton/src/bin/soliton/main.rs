@@ -18,6 +18,7 @@ mod output;
 mod plan;
 mod platform;
 mod run;
+mod schema;
 mod score;
 mod serve;
 mod trace;

@@ -9,7 +9,8 @@ use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 use soliton::{Chat, FinishReason, GenerateOptions, Generation, Model, internal};
 
-use crate::flags::{ModelFlags, SamplingFlags, with};
+use crate::flags::{ModelFlags, SamplingFlags, Switch, with};
+use crate::schema::{self, Question};
 use crate::{chat, input, output, trace};
 
 #[derive(clap::Args)]
@@ -25,6 +26,9 @@ pub struct Args {
     /// A system message
     #[arg(long, value_name = "TEXT", help_heading = "Reply")]
     system: Option<String>,
+    /// Hold the reply to a JSON schema: a file, or the schema itself
+    #[arg(long, value_name = "FILE|JSON", conflicts_with_all = ["stop", "ignore_eos"], help_heading = "Reply")]
+    schema: Option<String>,
     /// The most tokens in a reply [default: until the context is full]
     #[arg(long, value_name = "N", help_heading = "Reply")]
     max_tokens: Option<usize>,
@@ -46,10 +50,11 @@ pub struct Args {
 }
 
 pub fn main(args: &Args, json: bool) -> Result<()> {
+    let format = args.schema.as_deref().map(schema::read).transpose()?;
     let prompt = if io::stdin().is_terminal() { args.prompt.clone() } else { Some(piped_prompt(args)?) };
     ensure!(
-        prompt.is_some() || !json && !args.raw,
-        "--json and --raw need a prompt; give one as an argument or through a pipe"
+        prompt.is_some() || !json && !args.raw && format.is_none(),
+        "--json, --raw and --schema need a prompt; give one as an argument or through a pipe"
     );
     ensure!(prompt.as_deref() != Some(""), "the prompt is empty; give one as an argument or through a pipe");
 
@@ -58,10 +63,22 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     let opening = with(settings.opening(), args.system.as_ref(), Chat::system);
 
     let model = internal::with_draft_tokens(args.model.builder(), args.draft_tokens.map(usize::from)).load()?;
-    trace::record(internal::engine(&model), args.model.trace.as_deref(), || match prompt {
-        Some(prompt) => once(&model, &prompt, (!args.raw).then_some(opening), &settings.options(), json),
-        None => chat::main(&model, args.system.clone(), settings, !args.no_history),
+    trace::record(internal::engine(&model), args.model.trace.as_deref(), || match (prompt, format) {
+        (Some(prompt), Some(format)) => {
+            schema::reply(&model, &question(args, &prompt), format, &settings.options(), json)
+        }
+        (Some(prompt), None) => once(&model, &prompt, (!args.raw).then_some(opening), &settings.options(), json),
+        (None, _) => chat::main(&model, args.system.clone(), settings, !args.no_history),
     })
+}
+
+fn question<'a>(args: &'a Args, prompt: &'a str) -> Question<'a> {
+    let thinking = args.model.think.map(|think| think == Switch::On);
+    if args.raw {
+        Question::Raw(prompt)
+    } else {
+        Question::Chat { system: args.system.as_deref(), user: prompt, thinking }
+    }
 }
 
 /// Standard input less one final newline, and then after an empty line the argument.
