@@ -53,9 +53,12 @@ pub fn are_copies(a: &[f32], b: &[f32], quantised: bool) -> bool {
     a == b || [Format::Bf16, Format::F16].into_iter().any(|format| encode(format, a) == encode(format, b))
 }
 
-/// What is left of a path or a hub id without its owner, its format and its punctuation.
+/// What is left of a path or a hub id without its owner, its revision, its format and its punctuation.
 fn bare_name(name: &str) -> String {
     let name = name.to_lowercase();
+    let is_hub_id =
+        |id: &&str| id.split('/').filter(|part| !part.is_empty()).count() == 2 && !id.starts_with(['/', '.']);
+    let name = name.split('@').next().filter(is_hub_id).unwrap_or(&name);
     let parts = || name.rsplit(['/', '\\']).filter(|part| !part.is_empty());
     let cached = parts().find_map(|part| part.strip_prefix("models--")?.rsplit("--").next());
     let last = cached.or_else(|| parts().next()).unwrap_or_default();
@@ -127,6 +130,7 @@ mod tests {
     #[test]
     fn a_name_outlasts_its_owner_and_format_and_tells_a_base_from_its_twin() {
         for name in [
+            "Qwen/Qwen2.5-0.5B-Instruct@refs/pr/1",
             "Qwen/Qwen2.5-0.5B-Instruct",
             "unsloth/qwen2.5-0.5b-instruct-unsloth-bnb-4bit",
             "Qwen/Qwen2.5-0.5B-Instruct-GGUF:Q4_K_M",

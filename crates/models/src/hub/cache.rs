@@ -4,8 +4,9 @@
 //! models--org--name/blobs/ETAG             a file's bytes, or a link to the shared store; ETAG*.incomplete as they arrive
 //!                   snapshots/COMMIT/FILE  a link to a blob
 //!                   .no_exist/COMMIT/FILE  says that the commit has no such file
-//!                   refs/main              the commit in use
+//!                   refs/REVISION          the commit in use for a branch or a tag
 //!                   soliton-default        the GGUF file that was chosen when none was asked for
+//!                   soliton-pinned/COMMIT/ the same for an id with a revision; and FILE, if only such an id asked for it
 //! .locks/models--org--name/ETAG.lock       held by whoever writes the blob
 //! ```
 
@@ -15,7 +16,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::id::{ModelId, is_name};
+use super::id::{ModelId, is_commit, is_name};
 use super::stored::Stored;
 use super::{encoder, quant, shared};
 use crate::files::{CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
@@ -23,6 +24,7 @@ use crate::{Error, Result, weights};
 
 const PREFIX: &str = "models--";
 const DEFAULT: &str = "soliton-default";
+const PINNED: &str = "soliton-pinned";
 
 /// A model in the cache.
 #[derive(Clone, Debug)]
@@ -41,7 +43,7 @@ pub enum State {
     Complete(PathBuf),
     /// It can run, but the hub may have settings for it that are not here.
     Usable(PathBuf),
-    /// Another revision can run: one that another client was asked for by its commit, tag or branch.
+    /// Another revision can run: one that was asked for by its commit, tag or branch.
     Pinned(PathBuf),
     Partial,
 }
@@ -50,15 +52,18 @@ pub struct Repository {
     cache: PathBuf,
     folder: PathBuf,
     locks: PathBuf,
+    /// If an id named one, no other stands in for it.
+    revision: Option<String>,
 }
 
 impl Repository {
     pub fn new(cache: &Path, id: &ModelId) -> Self {
-        Self::named(cache, &format!("{PREFIX}{id}").replace('/', "--"))
+        let name = format!("{PREFIX}{id}").replace('/', "--");
+        Self { revision: id.revision().map(String::from), ..Self::named(cache, &name) }
     }
 
     fn named(cache: &Path, name: &str) -> Self {
-        Self { cache: cache.into(), folder: cache.join(name), locks: cache.join(".locks").join(name) }
+        Self { cache: cache.into(), folder: cache.join(name), locks: cache.join(".locks").join(name), revision: None }
     }
 
     pub fn folder(&self) -> &Path {
@@ -67,6 +72,24 @@ impl Repository {
 
     pub fn snapshots(&self) -> Result<Vec<PathBuf>> {
         Ok(children(&self.folder.join("snapshots"))?.into_iter().filter(|path| path.is_dir()).collect())
+    }
+
+    /// Those that the id can mean.
+    pub fn candidates(&self) -> Result<Vec<PathBuf>> {
+        let mut snapshots = self.snapshots()?;
+        if self.revision.is_some() {
+            let own = self.commit().map(|commit| self.snapshot(&commit));
+            snapshots.retain(|snapshot| Some(snapshot) == own.as_ref());
+        }
+        Ok(snapshots)
+    }
+
+    /// The one in use for the id's revision.
+    fn commit(&self) -> Option<String> {
+        match &self.revision {
+            Some(revision) if is_commit(revision) => Some(revision.clone()),
+            _ => Some(fs::read_to_string(self.reference()).ok()?.trim().to_owned()).filter(|commit| is_name(commit)),
+        }
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -78,14 +101,13 @@ impl Repository {
     }
 
     pub fn state(&self) -> State {
-        let commit = fs::read_to_string(self.reference()).unwrap_or_default();
-        let (commit, folder) = (commit.trim(), self.snapshot(commit.trim()));
-        if !(is_name(commit) && can_run(&folder)) {
-            let whole = self.snapshots().unwrap_or_default().into_iter().filter(|folder| can_run(folder));
+        let Some(commit) = self.commit().filter(|commit| can_run(&self.snapshot(commit))) else {
+            let whole = self.candidates().unwrap_or_default().into_iter().filter(|folder| can_run(folder));
             let newest = whole.max_by_key(|folder| folder.metadata().and_then(|folder| folder.modified()).ok());
             return newest.map_or(State::Partial, State::Pinned);
-        }
-        let is_settled = |file: &str| folder.join(file).is_file() || self.absence(commit, file).exists();
+        };
+        let folder = self.snapshot(&commit);
+        let is_settled = |file: &str| folder.join(file).is_file() || self.absence(&commit, file).exists();
         if encoder::lacks_files(&folder, is_settled) {
             State::Partial
         } else if is_settled(GENERATION_CONFIG) && is_settled(TOKENIZER_CONFIG) {
@@ -119,6 +141,9 @@ impl Repository {
 
     /// Makes `commit` the revision in use, in one step.
     pub fn publish(&self, commit: &str) -> Result<()> {
+        if self.revision.as_deref() == Some(commit) {
+            return Ok(());
+        }
         create(&self.reference(), |path| {
             let draft = self.draft();
             fs::write(&draft, commit)?;
@@ -126,12 +151,28 @@ impl Repository {
         })
     }
 
-    pub fn remember_default(&self, file: &str) -> Result<()> {
-        create(&self.folder.join(DEFAULT), |path| fs::write(path, file))
+    /// Comes before a GGUF file is fetched. Those are found in any snapshot, so one that only a named revision asked
+    /// for must be told from one of `main`.
+    pub fn note_origin(&self, commit: &str, file: &str) -> Result<()> {
+        let mark = self.pins(commit).join(file);
+        match self.revision {
+            Some(_) if self.snapshot(commit).join(file).is_file() => Ok(()),
+            Some(_) => create(&mark, |path| fs::write(path, "")),
+            None => unless_missing(fs::remove_file(&mark)).map_err(|error| unwritable(&mark, error)),
+        }
+    }
+
+    /// Whether that GGUF file came from a named revision, and the id names none.
+    pub fn is_foreign(&self, snapshot: &Path, file: &str) -> bool {
+        self.revision.is_none() && snapshot.file_name().is_some_and(|commit| self.pins(commit).join(file).exists())
+    }
+
+    pub fn remember_default(&self, commit: &str, file: &str) -> Result<()> {
+        create(&self.default_note(commit), |path| fs::write(path, file))
     }
 
     pub fn remembered_default(&self) -> Option<String> {
-        fs::read_to_string(self.folder.join(DEFAULT)).ok()
+        fs::read_to_string(self.default_note(&self.commit().unwrap_or_default())).ok()
     }
 
     /// The bytes of the files that were downloaded, in whole or in part.
@@ -150,26 +191,44 @@ impl Repository {
         Ok(self.shared_files()?.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum())
     }
 
-    /// Deletes the GGUF model that `id` names, or with no quantisation everything. Returns the bytes freed, or
-    /// `None` if there is no such model.
+    /// Deletes the GGUF model that `id` names, or with no quantisation everything, from its revision or from all.
+    /// Returns the bytes freed, or `None` if there is no such model.
     pub fn remove(&self, id: &ModelId) -> Result<Option<u64>> {
         let stored = Stored::scan(self)?;
         let bytes_before = bytes_under(&self.folder)?;
         let shared_before = self.shared_files()?;
         match id.quant().map(|_| quant::choose(&stored.quants, id)) {
             Some(Ok(quant)) => stored.remove(quant)?,
+            None if self.revision.is_some() => match self.commit().filter(|commit| self.snapshot(commit).is_dir()) {
+                Some(commit) => self.remove_revision(&commit, &stored)?,
+                None => return Ok(None),
+            },
             None if self.folder.is_dir() => {}
             _ => return Ok(None),
         }
         // A file that is left may be a link to somewhere that we do not know, and so have no bytes to count.
         let is_empty =
             || Result::Ok(self.downloaded_bytes()? == 0 && files_under(&self.folder.join("snapshots"))?.is_empty());
-        if id.quant().is_none() || is_empty()? {
+        if (id.quant().is_none() && self.revision.is_none()) || is_empty()? {
             fs::remove_dir_all(&self.folder).map_err(|error| Error::io(&self.folder, error))?;
         }
         let unlinked = &shared_before - &self.shared_files()?;
         let swept: u64 = unlinked.iter().map(|file| shared::sweep(&self.cache, file)).sum();
         Ok(Some(bytes_before.saturating_sub(bytes_under(&self.folder)?) + swept))
+    }
+
+    fn remove_revision(&self, commit: &str, stored: &Stored<'_>) -> Result<()> {
+        stored.unlink(&files_under(&self.snapshot(commit))?)?;
+        for folder in [self.snapshot(commit), self.pins(commit)] {
+            unless_missing(fs::remove_dir_all(&folder)).map_err(|error| Error::io(&folder, error))?;
+        }
+        // Hugging Face's client takes a reference to nothing for a damaged cache.
+        for reference in files_under(&self.folder.join("refs"))? {
+            if fs::read_to_string(&reference).is_ok_and(|named| named.trim() == commit) {
+                fs::remove_file(&reference).map_err(|error| Error::io(&reference, error))?;
+            }
+        }
+        Ok(())
     }
 
     /// A name that no other process uses, for what is then renamed into place.
@@ -178,7 +237,15 @@ impl Repository {
     }
 
     fn reference(&self) -> PathBuf {
-        self.folder.join("refs").join("main")
+        self.folder.join("refs").join(self.revision.as_deref().unwrap_or("main"))
+    }
+
+    fn pins(&self, commit: impl AsRef<Path>) -> PathBuf {
+        self.folder.join(PINNED).join(commit)
+    }
+
+    fn default_note(&self, commit: &str) -> PathBuf {
+        if self.revision.is_some() { self.pins(commit).join(DEFAULT) } else { self.folder.join(DEFAULT) }
     }
 
     fn absence(&self, commit: &str, file: &str) -> PathBuf {

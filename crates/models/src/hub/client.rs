@@ -7,7 +7,7 @@ use serde::Deserialize;
 use ureq::http::{HeaderMap, Method, StatusCode};
 
 use super::Hub;
-use super::id::{ModelId, is_name};
+use super::id::{ModelId, is_commit, is_name};
 use super::transport::{Answer, Token, Transport, header, is_gated};
 use crate::{Error, Result};
 
@@ -17,7 +17,7 @@ pub struct Client<'a> {
     id: &'a ModelId,
 }
 
-/// The newest revision of a model.
+/// The revision that was asked for, as it is now.
 #[derive(Deserialize)]
 pub struct Listing {
     #[serde(rename = "sha")]
@@ -54,7 +54,9 @@ impl<'a> Client<'a> {
     }
 
     pub fn listing(&self) -> Result<Listing> {
-        let url = format!("{}/api/models/{}/revision/main", self.endpoint, self.id);
+        let revision = self.id.revision().unwrap_or("main");
+        let escaped = revision.bytes().map(percent_encode).collect::<String>().replace('/', "%2F");
+        let url = format!("{}/api/models/{}/revision/{escaped}", self.endpoint, self.id);
         let mut failures = 0;
         let text = loop {
             let mut answer = self.send(&Method::GET, url.clone(), None, |_| false)?;
@@ -66,7 +68,8 @@ impl<'a> Client<'a> {
             }
         };
         let listing: Listing = serde_json::from_slice(&text).map_err(|_| self.garbled("list of files"))?;
-        if is_name(&listing.commit) { Ok(listing) } else { Err(self.garbled("commit")) }
+        let is_asked_for = !is_commit(revision) || listing.commit == revision;
+        if is_name(&listing.commit) && is_asked_for { Ok(listing) } else { Err(self.garbled("commit")) }
     }
 
     pub fn describe(&self, commit: &str, file: &str) -> Result<Remote> {
@@ -129,6 +132,17 @@ impl<'a> Client<'a> {
                      check that no firewall or proxy blocks it, or set HF_ENDPOINT to it if it is a hub"
                 )))
             }
+            404 if header(answer.response.headers(), "x-error-code") == Some("RevisionNotFound") => {
+                Err(Error::NotFound(format!(
+                    "{id} has no revision {}; after an @, give one of the branches, tags or commits at {endpoint}/{id}",
+                    id.revision().unwrap_or("main")
+                )))
+            }
+            // A mirror may not say which of the two it lacks.
+            404 if id.revision().is_some() => Err(Error::NotFound(format!(
+                "{endpoint} does not show {id} at the revision {} (HTTP 404); check the spelling of both",
+                id.revision().unwrap_or_default()
+            ))),
             // The hub does not tell a private model from one that does not exist.
             status @ (401 | 403 | 404) => Err(Error::NotFound(format!(
                 "{id} is not a folder here, nor a model that {endpoint} shows (HTTP {status}); \

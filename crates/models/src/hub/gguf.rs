@@ -42,6 +42,7 @@ pub fn pull(
         };
         gguf::check(&files.iter().map(header).collect::<Result<Vec<_>>>()?)?;
     }
+    repository.note_origin(commit, &quant.first)?;
     files.iter().try_for_each(|file| download::fetch(client, repository, commit, file, progress))?;
     let layer = gguf::mtp::choose(&quant.first, listing.files().filter(|file| quant::is_safe(file)));
     if let Some(file) = layer
@@ -51,7 +52,7 @@ pub fn pull(
         tracing::warn!("{id} runs without its MTP layer until it is pulled again: {error}");
     }
     if id.quant().is_none() {
-        repository.remember_default(&quant.first)?;
+        repository.remember_default(commit, &quant.first)?;
     }
     // GGUF models are found in every revision, but a safetensors model only in the one in use.
     if matches!(repository.state(), State::Partial) {

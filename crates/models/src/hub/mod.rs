@@ -140,7 +140,7 @@ impl Hub {
         })
     }
 
-    /// Brings the cache up to the model's newest revision, and returns its folder or first GGUF file. That
+    /// Brings the cache up to the id's revision, or the newest, and returns its folder or first GGUF file. That
     /// revision replaces the one in use only once it is whole.
     pub fn pull(&self, id: &str, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
         self.pull_with(id, self.retry_pause, progress)
@@ -216,7 +216,7 @@ impl Hub {
         cache::list(&self.cache)
     }
 
-    /// Deletes every revision of a model, and returns the bytes that they took. With no quantisation, `id` means
+    /// Deletes the id's revision of a model, or every one, and returns the bytes freed. With no quantisation, `id` means
     /// all of the repository's models.
     pub fn remove(&self, id: &str) -> Result<u64> {
         let parsed = ModelId::parse(id).ok();

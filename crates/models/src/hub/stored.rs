@@ -1,8 +1,9 @@
-//! The GGUF models of a repository that are in the cache. Each stands alone, so it is found in any revision.
+//! The GGUF models of a repository that are in the cache. Each stands alone, so it is found in any revision,
+//! unless the id names one.
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::cache::{Cached, Repository, files_under, link_target};
 use super::id::ModelId;
@@ -21,7 +22,7 @@ pub struct Stored<'a> {
 
 impl<'a> Stored<'a> {
     pub fn scan(repository: &'a Repository) -> Result<Self> {
-        let snapshots = repository.snapshots()?;
+        let snapshots = repository.candidates()?;
         let mut names = Vec::new();
         for snapshot in &snapshots {
             for path in files_under(snapshot)? {
@@ -38,7 +39,7 @@ impl<'a> Stored<'a> {
     pub fn exact(&self, id: &ModelId) -> Option<PathBuf> {
         let tag = id.quant().map(String::from).or_else(|| self.repository.remembered_default())?;
         match self.quants.iter().filter(|quant| quant.is(&tag)).collect::<Vec<_>>()[..] {
-            [quant] => self.whole(quant),
+            [quant] => self.whole_where(quant, |snapshot| !self.repository.is_foreign(snapshot, &quant.first)),
             _ => None,
         }
     }
@@ -59,16 +60,20 @@ impl<'a> Stored<'a> {
         }
     }
 
-    /// Deletes `quant` from every revision. A blob stays if another file has the same bytes. What a blob is a link
-    /// to is left to the caller.
+    /// Deletes `quant` from every revision that the id can mean.
     pub fn remove(&self, quant: &Quant) -> Result<()> {
-        let links = self.links(quant, self.quants.len() == 1);
+        self.unlink(&self.links(quant, self.quants.len() == 1))
+    }
+
+    /// Deletes files of snapshots. A blob stays if another file has the same bytes. What a blob is a link to is left to
+    /// the caller.
+    pub fn unlink(&self, links: &[PathBuf]) -> Result<()> {
         let mut others = Vec::new();
-        for snapshot in &self.snapshots {
+        for snapshot in &self.repository.snapshots()? {
             others.extend(files_under(snapshot)?.into_iter().filter(|path| !links.contains(path)));
         }
         let own = self.repository.folder().canonicalize().unwrap_or_default();
-        let unused = &blobs(&links) - &blobs(&others);
+        let unused = &blobs(links) - &blobs(&others);
         for path in links.iter().chain(unused.iter().filter(|blob| blob.starts_with(&own))) {
             // Where there are no links, the blob is the file itself.
             if path.symlink_metadata().is_ok() {
@@ -80,9 +85,13 @@ impl<'a> Stored<'a> {
 
     /// The first part of the copy that was pulled last, of those with every part.
     fn whole(&self, quant: &Quant) -> Option<PathBuf> {
+        self.whole_where(quant, |_| true)
+    }
+
+    fn whole_where(&self, quant: &Quant, counts: impl Fn(&Path) -> bool) -> Option<PathBuf> {
         let files = quant.files();
         let whole = self.snapshots.iter().filter(|snapshot| files.iter().all(|file| snapshot.join(file).is_file()));
-        let firsts = whole.map(|snapshot| snapshot.join(&quant.first));
+        let firsts = whole.filter(|snapshot| counts(snapshot)).map(|snapshot| snapshot.join(&quant.first));
         firsts.max_by_key(|first| first.symlink_metadata().and_then(|link| link.modified()).ok())
     }
 

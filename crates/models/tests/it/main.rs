@@ -20,6 +20,8 @@ mod mtp;
 mod overwritten;
 mod quantised;
 mod qwen3_5;
+#[cfg(feature = "hub")]
+mod revisions;
 mod streams;
 mod support;
 mod templates;

@@ -57,6 +57,8 @@ pub struct Request {
 pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     pub revision: usize,
+    /// The name that `revision` has besides its commit, as in a URL. By default it is `main`.
+    pub branch: Option<&'static str>,
     pub fault: Option<Fault>,
     /// What the next requests get, with each `None` answered as usual. An empty text is a lost connection.
     pub script: VecDeque<Option<&'static str>>,
@@ -148,7 +150,10 @@ impl State {
             _ => {}
         }
         let commit = format!("{:040x}", self.revision);
-        if request.path == format!("/api/models/{ID}/revision/main") {
+        if let Some(asked) = request.path.strip_prefix(&format!("/api/models/{ID}/revision/")) {
+            if asked != commit && asked != self.branch.unwrap_or("main") {
+                return reply(404, "x-error-code: RevisionNotFound\r\n", b"");
+            }
             let siblings: Vec<_> = self.files.keys().map(|name| json!({"rfilename": name})).collect();
             return reply(200, "", json!({"sha": commit, "siblings": siblings}).to_string().as_bytes());
         }

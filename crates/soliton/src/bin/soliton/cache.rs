@@ -12,14 +12,14 @@ use crate::output::{self, size};
 pub enum Command {
     /// Download a model, or its newest revision, into the Hugging Face cache
     Pull {
-        /// A hub id (org/name, or org/name:Q4_K_M for GGUF)
+        /// A hub id (org/name[@REVISION], with :QUANT for GGUF)
         model: String,
     },
     /// List the models in the Hugging Face cache
     List,
     /// Remove a model from the Hugging Face cache
     Rm {
-        /// A hub id (org/name, or org/name:Q4_K_M for GGUF)
+        /// A hub id (org/name[@REVISION], with :QUANT for GGUF)
         model: String,
     },
 }

@@ -41,7 +41,7 @@ pub struct DeviceFlags {
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A hub id (org/name or org/name:Q4_K_M), a folder or a GGUF file; bench and plan also take a bare config
+    /// A hub id (org/name[@REVISION][:QUANT]), a folder or a GGUF file; bench and plan also take a bare config
     pub model: PathBuf,
     /// The most tokens in a sequence [default: the model's, or what fits]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = "Model")]
