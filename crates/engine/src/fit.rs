@@ -243,7 +243,8 @@ pub fn place<B: Backend>(
 }
 
 impl Fit {
-    pub(crate) fn find(
+    /// `graph` and `source` are those of a [`Placement`].
+    pub fn find(
         backend: &impl Backend,
         graph: &Arc<Graph>,
         source: &dyn TensorSource,

@@ -15,7 +15,7 @@ use crate::layout::{self, Style};
 use crate::mtp::{self, Mtp};
 use crate::settings::Settings;
 use crate::text::TokenizerConfig;
-use crate::weights::{self, Weights};
+use crate::weights::{self, Headers, Weights};
 use crate::{ChatTemplate, Error, Result, Tokenizer, generation, gguf, locate};
 
 /// How far the download of one file has come, in bytes.
@@ -115,7 +115,7 @@ impl Checkpoint {
         self.end_tokens = tidy([&self.end_tokens, tokens].concat(), self.graph.vocab());
     }
 
-    fn from_path(path: &Path) -> Result<Self> {
+    pub(crate) fn from_path(path: &Path) -> Result<Self> {
         if gguf::parts::is_gguf(path) {
             return Self::from_gguf(path);
         } else if !path.is_dir() {
@@ -125,13 +125,16 @@ impl Checkpoint {
         let has_safetensors = files::present(&path.join(CONFIG)) && weights::present(path);
         match if has_safetensors { None } else { gguf::parts::find(path)? } {
             Some(file) => Ok(Self { name: path.display().to_string(), ..Self::from_gguf(&file)? }),
-            None => Self::from_folder(path),
+            None => Self::from_folder(path, None),
         }
     }
 
     fn from_gguf(path: &Path) -> Result<Self> {
-        let gguf::Model { config, settings, weights, sampling, penalties, vocabulary, template, mtp } =
-            gguf::Model::open(path)?;
+        Self::from_gguf_model(path, gguf::Model::open(path)?)
+    }
+
+    pub(crate) fn from_gguf_model(path: &Path, model: gguf::Model) -> Result<Self> {
+        let gguf::Model { config, settings, weights, sampling, penalties, vocabulary, template, mtp } = model;
         let (tokenizer, tokenizer_config, end_tokens) = match vocabulary {
             Some(found) => {
                 let end_tokens = [found.end_tokens, family_end_tokens(&config, &found.tokenizer)].concat();
@@ -161,7 +164,8 @@ impl Checkpoint {
         })
     }
 
-    fn from_folder(folder: &Path) -> Result<Self> {
+    /// Any `headers` stand in for the folder's weight files.
+    pub(crate) fn from_folder(folder: &Path, headers: Option<Arc<Headers>>) -> Result<Self> {
         if !files::present(&folder.join(CONFIG)) {
             return Err(Error::not_found(
                 folder,
@@ -171,7 +175,7 @@ impl Checkpoint {
         let mut settings = family::text_model(Settings::read(&folder.join(CONFIG))?)?;
         let generation = Settings::read_or_empty(&folder.join(GENERATION_CONFIG))?;
         let mut config = Config::from_settings(&settings)?;
-        let mut weights = Weights::open(folder, &config)?;
+        let mut weights = Weights::open(folder, headers.as_deref(), &config)?;
         config.tied = config.tied && weights.tie();
         settings.set("tie_word_embeddings", config.tied.into());
         let graph = config.graph();
@@ -191,7 +195,11 @@ impl Checkpoint {
 
         let path = folder.to_owned();
         let open_mtp = move |config: &Config| {
-            Ok(layout::unpacked(config, Style::Transformers, Arc::new(Weights::open_mtp(&path, config)?)))
+            Ok(layout::unpacked(
+                config,
+                Style::Transformers,
+                Arc::new(Weights::open_mtp(&path, headers.as_deref(), config)?),
+            ))
         };
         Ok(Self {
             name: folder.display().to_string(),

@@ -40,6 +40,15 @@ impl Error {
     pub(crate) fn not_found(path: &Path, problem: impl Display) -> Self {
         Self::NotFound(format!("{}: {problem}", path.display()))
     }
+
+    /// Says `name` in place of a folder that the user never sees.
+    #[cfg(feature = "hub")]
+    pub(crate) fn naming(mut self, folder: &Path, name: &str) -> Self {
+        if let Self::File(text) | Self::Unsupported(text) | Self::NotFound(text) = &mut self {
+            *text = text.replace(&*folder.to_string_lossy(), name);
+        }
+        self
+    }
 }
 
 impl From<soliton_graph::SourceError> for Error {

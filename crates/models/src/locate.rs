@@ -24,6 +24,12 @@ pub fn fetch(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Pat
     from_cache(model, &problem)
 }
 
+/// Whether [`fetch`] would ask the hub for what the cache lacks.
+#[cfg(feature = "hub")]
+pub fn may_download(model: &Path) -> bool {
+    !files::present(model) && !model.parent().is_some_and(Path::is_dir)
+}
+
 #[cfg(feature = "hub")]
 fn from_hub(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     crate::hub::Hub::from_env()?.resolve(&model.to_string_lossy(), progress)

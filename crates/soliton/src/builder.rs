@@ -288,6 +288,17 @@ impl ModelBuilder {
         self.prepare(stored)
     }
 
+    /// As [`Self::open_checkpoint`], with no weights downloaded, unless there is an adapter to check against them.
+    #[cfg(feature = "cli")]
+    pub(crate) fn preview_checkpoint(&mut self) -> Result<Checkpoint> {
+        if self.adapter.is_some() {
+            return self.open_checkpoint();
+        }
+        let mut report = |progress: soliton_models::Progress<'_>| (self.on_progress)(Progress::new(&progress));
+        let stored = soliton_models::Preview::open(&self.model, &mut report).and_then(|preview| preview.checkpoint());
+        self.prepare(stored.map_err(Error::checkpoint)?)
+    }
+
     pub(crate) fn open_as_stored(&mut self) -> Result<Checkpoint> {
         self.open(&self.model.clone())
     }

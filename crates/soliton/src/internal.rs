@@ -15,6 +15,11 @@ pub fn open_checkpoint(builder: &mut ModelBuilder) -> Result<Checkpoint> {
     builder.open_checkpoint()
 }
 
+/// Its weights may have only their formats.
+pub fn preview_checkpoint(builder: &mut ModelBuilder) -> Result<Checkpoint> {
+    builder.preview_checkpoint()
+}
+
 /// The first checkpoint that is opened becomes the `baseline`, and later ones are conformed to it.
 pub fn open_swappable(builder: &mut ModelBuilder, baseline: &mut Option<Baseline>) -> Result<Checkpoint> {
     let mut stored = builder.open_as_stored()?;

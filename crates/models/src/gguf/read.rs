@@ -31,8 +31,13 @@ pub struct Model {
 impl Model {
     pub fn open(path: &Path) -> Result<Self> {
         let (files, headers) = map_parts(path)?;
-        let Outline { settings, mut config, weights, rope_factors } = Outline::of(&headers)?;
-        let settings = match rope_factors {
+        Self::of(path, files, &headers)
+    }
+
+    /// With no `files` it has the model's sizes and formats, but neither its weights nor its RoPE factors.
+    pub fn of(path: &Path, files: Vec<Region>, headers: &[Header]) -> Result<Self> {
+        let Outline { settings, mut config, weights, rope_factors } = Outline::of(headers)?;
+        let settings = match rope_factors.filter(|_| !files.is_empty()) {
             None => Ok(settings),
             Some((place, apply)) => {
                 let mut values = vec![0.0; config.full.rope.rotary.frequencies.len()];
@@ -44,7 +49,7 @@ impl Model {
         let vocabulary = Vocabulary::read(metadata, config.vocab)?;
         let no_tokens = TokenizerConfig::default();
         Ok(Self {
-            mtp: Layer::of(path, &files, &headers, &config),
+            mtp: Layer::of(path, &files, headers, &config),
             weights: Weights { files, places: weights, head_dim: config.full.heads.dim },
             sampling: generation::sampling(&config::generation(metadata), config.family.name)?,
             config,

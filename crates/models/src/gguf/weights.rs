@@ -8,6 +8,7 @@ use soliton_graph::{Format, SourceError, SourceFile, Tensor, TensorSource, Weigh
 use super::names;
 use super::outline::StoredTensor;
 use crate::mapped::Region;
+use crate::preview;
 use crate::scaled::{self, Scales};
 
 pub struct Weights {
@@ -38,7 +39,7 @@ impl TensorSource for Weights {
 
     fn tensor(&self, spec: &WeightSpec) -> Result<Tensor, SourceError> {
         let place = self.place(spec)?;
-        self.files[place.part].file().check()?;
+        self.files.get(place.part).ok_or_else(|| preview::not_fetched(spec))?.file().check()?;
         let mut data = place.bytes(&self.files);
         if place.interleaved {
             let outputs = if spec.role == WeightRole::Matrix { spec.rows } else { spec.columns };

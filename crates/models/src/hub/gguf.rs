@@ -1,19 +1,15 @@
 //! Pulling a GGUF model, once its headers have shown that it can run.
 
-use std::io::{self, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use super::cache::{Repository, State};
-use super::client::{Client, Listing, Remote};
+use super::client::{Client, Listing};
 use super::download;
 use super::id::ModelId;
 use super::quant::{self, Quant};
+use super::ranges::Ranges;
 use crate::gguf::{self, Header};
 use crate::{Error, Progress, Result};
-
-// A request asks for as much as all those before it, within these bounds.
-const LEAST_RANGE: u64 = 1 << 16;
-const MOST_RANGE: u64 = 1 << 23;
 
 /// Returns the path of the first part.
 pub fn pull(
@@ -23,24 +19,11 @@ pub fn pull(
     id: &ModelId,
     progress: &mut dyn FnMut(Progress<'_>),
 ) -> Result<PathBuf> {
-    let quants = Quant::all(listing.files());
-    let quant = quant::choose(&quants, id)?;
+    let quant = choose(listing, id)?;
     let (files, commit) = (quant.files(), &listing.commit);
     let folder = repository.snapshot(commit);
-    if let Some(file) = files.iter().find(|file| !listing.has(file)) {
-        return Err(Error::NotFound(format!("{id} lacks the part {file}; choose another quantisation")));
-    }
-    if id.quant().is_none() {
-        tracing::info!("taking {id}:{}; to choose another quantisation, put it after the colon", quant.tag);
-    }
     if !files.iter().all(|file| folder.join(file).is_file()) {
-        let header = |file: &String| {
-            let remote = client.describe(commit, file)?;
-            let length = remote.size.unwrap_or(u64::MAX);
-            let source = Ranges { client, remote, offset: 0, buffer: Cursor::default() };
-            Header::read(Path::new(&format!("{id}/{file}")), source, length)
-        };
-        gguf::check(&files.iter().map(header).collect::<Result<Vec<_>>>()?)?;
+        gguf::check(&headers(client, listing, id, &quant)?)?;
     }
     repository.note_origin(commit, &quant.first)?;
     files.iter().try_for_each(|file| download::fetch(client, repository, commit, file, progress))?;
@@ -61,47 +44,24 @@ pub fn pull(
     Ok(folder.join(&quant.first))
 }
 
-/// A file on the hub, fetched only as far as it is read.
-struct Ranges<'a> {
-    client: &'a Client<'a>,
-    remote: Remote,
-    /// Of the first byte that is not fetched.
-    offset: u64,
-    buffer: Cursor<Vec<u8>>,
+/// The model that `id` means, if it has all its parts.
+pub fn choose(listing: &Listing, id: &ModelId) -> Result<Quant> {
+    let quant = quant::choose(&Quant::all(listing.files()), id)?.clone();
+    if let Some(file) = quant.files().iter().find(|file| !listing.has(file)) {
+        return Err(Error::NotFound(format!("{id} lacks the part {file}; choose another quantisation")));
+    }
+    if id.quant().is_none() {
+        tracing::info!("taking {id}:{}; to choose another quantisation, put it after the colon", quant.tag);
+    }
+    Ok(quant)
 }
 
-impl Ranges<'_> {
-    fn fetch(&mut self) -> Result<()> {
-        let end = self.offset + self.offset.clamp(LEAST_RANGE, MOST_RANGE);
-        let end = self.remote.size.map_or(end, |size| size.min(end));
-        if self.offset >= end {
-            self.buffer = Cursor::default();
-            return Ok(());
-        }
-        let mut bytes = Vec::new();
-        for failures in 1.. {
-            let (start, body) = self.client.read(&self.remote, self.offset, Some(end))?;
-            bytes.clear();
-            let Err(error) = body.take(end - start).read_to_end(&mut bytes) else {
-                bytes.drain(..bytes.len().min((self.offset - start) as usize));
-                break;
-            };
-            let problem = format!("a header was cut off ({error})");
-            if !self.client.transport.pause(failures, &problem) {
-                return Err(self.client.failed(format!("{problem}; run the command again")));
-            }
-        }
-        self.offset += bytes.len() as u64;
-        self.buffer = Cursor::new(bytes);
-        Ok(())
-    }
-}
-
-impl Read for Ranges<'_> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.buffer.position() == self.buffer.get_ref().len() as u64 {
-            self.fetch().map_err(io::Error::other)?;
-        }
-        self.buffer.read(out)
-    }
+/// One for each part.
+pub fn headers(client: &Client<'_>, listing: &Listing, id: &ModelId, quant: &Quant) -> Result<Vec<Header>> {
+    let header = |file: &String| {
+        let source = Ranges::open(client, &listing.commit, file)?;
+        let length = source.length();
+        Header::read(Path::new(&format!("{id}/{file}")), source, length)
+    };
+    quant.files().iter().map(header).collect()
 }

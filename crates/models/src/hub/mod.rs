@@ -9,7 +9,10 @@ mod encoder;
 mod gguf;
 mod id;
 mod partial;
+mod preview;
 mod quant;
+mod ranges;
+mod safetensors;
 mod shared;
 mod stored;
 mod transport;
@@ -20,20 +23,12 @@ use std::time::Duration;
 
 pub use self::cache::Cached;
 use self::cache::{Repository, State};
-use self::client::Client;
+use self::client::{Client, Listing};
 use self::id::ModelId;
+pub(crate) use self::preview::Headers;
 use self::quant::Quant;
 use self::stored::Stored;
-use crate::encoder::outline::{Outline, is_encoder, may_be_encoder};
-use crate::family::{self, Config};
-use crate::files::{
-    CONFIG, GENERATION_CONFIG, MODULES, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
-    WEIGHTS_INDEX,
-};
-use crate::settings::Settings;
-use crate::{Error, Progress, Result, files, weights};
-
-const OPTIONAL: [&str; 5] = [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON];
+use crate::{Error, Progress, Result, files};
 
 #[derive(Clone)]
 pub struct Hub {
@@ -60,6 +55,15 @@ enum Found {
 
 pub fn is_id(text: &str) -> bool {
     ModelId::parse(text).is_ok()
+}
+
+fn fall_back(substitute: PathBuf, id: &str, error: &Error) -> PathBuf {
+    tracing::warn!("using {}, which may not be what the hub has for {id}: {error}", substitute.display());
+    substitute
+}
+
+fn means_gguf(id: &ModelId, listing: &Listing) -> bool {
+    id.quant().is_some() || !(safetensors::is_listed(listing) || Quant::all(listing.files()).is_empty())
 }
 
 impl Hub {
@@ -105,10 +109,9 @@ impl Hub {
         match self.look_up(id)? {
             Found::Exact(path) => Ok(path),
             // With something to fall back on, nobody should wait for a hub that is down.
-            Found::Substitute(path) => self.pull_with(id, None, progress).or_else(|error| {
-                tracing::warn!("using {}, which may not be what the hub has for {id}: {error}", path.display());
-                Ok(path)
-            }),
+            Found::Substitute(path) => {
+                self.pull_with(id, None, progress).or_else(|error| Ok(fall_back(path, id, &error)))
+            }
             Found::Nothing => self.pull(id, progress),
         }
     }
@@ -153,62 +156,33 @@ impl Hub {
         first_pause: Option<Duration>,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<PathBuf> {
-        let (text, id) = (id, ModelId::parse(id)?);
+        let id = self.downloadable(id)?;
+        let (client, listing) = self.connect(&id, first_pause)?;
+        let repository = Repository::new(&self.cache, &id);
+        if means_gguf(&id, &listing) {
+            return gguf::pull(&client, &repository, &listing, &id, progress);
+        }
+        for shard in safetensors::fetch_small_files(&client, &repository, &listing, &id, progress)? {
+            download::fetch(&client, &repository, &listing.commit, &shard, progress)?;
+        }
+        repository.publish(&listing.commit)?;
+        Ok(repository.snapshot(&listing.commit))
+    }
+
+    fn downloadable(&self, text: &str) -> Result<ModelId> {
+        let id = ModelId::parse(text)?;
         if self.offline {
             return Err(Error::Hub(format!("{text} cannot be downloaded while HF_HUB_OFFLINE is set; unset it")));
         }
-        let mut client = Client::new(self, &id);
+        Ok(id)
+    }
+
+    fn connect<'a>(&'a self, id: &'a ModelId, first_pause: Option<Duration>) -> Result<(Client<'a>, Listing)> {
+        let mut client = Client::new(self, id);
         client.transport.first_pause = first_pause;
         let listing = client.listing()?;
         client.transport.first_pause = self.retry_pause;
-        let sharded = listing.has(WEIGHTS_INDEX) && !listing.has(WEIGHTS);
-        let repository = Repository::new(&self.cache, &id);
-        let has_safetensors = listing.has(CONFIG) && (sharded || listing.has(WEIGHTS));
-        if id.quant().is_some() || !(has_safetensors || Quant::all(listing.files()).is_empty()) {
-            return gguf::pull(&client, &repository, &listing, &id, progress);
-        }
-        let folder = repository.snapshot(&listing.commit);
-        let require = |file: &str| {
-            let problem = format!(
-                "{id} has no {file}; Soliton needs a transformers checkpoint with safetensors weights, or GGUF"
-            );
-            if listing.has(file) { Ok(()) } else { Err(Error::Unsupported(problem)) }
-        };
-        let mut fetch = |file: &str| download::fetch(&client, &repository, &listing.commit, file, progress);
-
-        // Every reason to refuse the model comes before the large files.
-        require(CONFIG)?;
-        fetch(CONFIG)?;
-        let settings = Settings::read(&folder.join(CONFIG))?;
-        if may_be_encoder(&settings, listing.has(MODULES)) {
-            for file in encoder::OPTIONAL {
-                if listing.has(file) { fetch(file)? } else { repository.mark_absent(&listing.commit, file)? }
-            }
-        }
-        if is_encoder(&folder, &settings) {
-            for file in encoder::module_files(&folder)? {
-                require(&file).and_then(|()| fetch(&file))?;
-            }
-            Outline::read(&folder)?;
-        } else {
-            Config::from_settings(&family::text_model(settings)?)?;
-        }
-        require(if sharded { WEIGHTS_INDEX } else { WEIGHTS })?;
-        require(TOKENIZER)?;
-        for file in OPTIONAL {
-            if listing.has(file) { fetch(file)? } else { repository.mark_absent(&listing.commit, file)? }
-        }
-        fetch(TOKENIZER)?;
-        let shards = if sharded {
-            fetch(WEIGHTS_INDEX)?;
-            weights::file_names(&folder)?
-        } else {
-            [WEIGHTS.into()].into()
-        };
-        shards.iter().try_for_each(|shard| require(shard))?;
-        shards.iter().try_for_each(|shard| fetch(shard))?;
-        repository.publish(&listing.commit)?;
-        Ok(folder)
+        Ok((client, listing))
     }
 
     /// Every model in the cache, by id.

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use soliton_graph::{Format, SourceError, SourceFile, Tensor, TensorSource, WeightRole, WeightSpec};
 
@@ -19,7 +20,7 @@ use crate::interleaved::{Field, Projection};
 use crate::layout::{self, Style};
 use crate::mapped::Region;
 use crate::settings::Settings;
-use crate::{Error, Result, mtp};
+use crate::{Error, Result, mtp, preview};
 
 const ONE_CHECKPOINT: &str = "check that config.json and the weights are from one checkpoint";
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -56,7 +57,7 @@ struct Stored {
     file: PathBuf,
     dtype: Dtype,
     shape: Vec<usize>,
-    /// Its bytes, in order.
+    /// Its bytes, in order. There are none if only its header was read.
     data: Vec<Region>,
 }
 
@@ -83,6 +84,9 @@ impl Stored {
 
 /// From a tensor's name in its file to its slot's, if it has one.
 type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The headers of weight files that are not here, each with the file's name.
+pub type Headers = [(PathBuf, Metadata)];
 
 /// A tensor with its name.
 type Holder<'a> = (&'a String, &'a Stored);
@@ -173,13 +177,14 @@ pub fn format_of(file: &Path, name: &str, dtype: Dtype) -> Result<Format> {
 }
 
 impl Weights {
-    pub fn open(folder: &Path, config: &Config) -> Result<Self> {
-        Self::open_part(folder, config, text_name)
+    /// Any `headers` stand in for the folder's weight files.
+    pub fn open(folder: &Path, headers: Option<&Headers>, config: &Config) -> Result<Self> {
+        Self::open_part(folder, headers, config, text_name)
     }
 
     /// The MTP layer's, checked.
-    pub fn open_mtp(folder: &Path, config: &Config) -> Result<Self> {
-        let weights = Self::open_part(folder, config, mtp_name)?;
+    pub fn open_mtp(folder: &Path, headers: Option<&Headers>, config: &Config) -> Result<Self> {
+        let weights = Self::open_part(folder, headers, config, mtp_name)?;
         if weights.tensors.is_empty() {
             return Err(mtp::absent(folder));
         }
@@ -187,14 +192,23 @@ impl Weights {
     }
 
     /// The tensors that `rename` has a name for.
-    fn open_part(folder: &Path, config: &Config, rename: fn(&str) -> Option<String>) -> Result<Self> {
+    fn open_part(
+        folder: &Path,
+        headers: Option<&Headers>,
+        config: &Config,
+        rename: fn(&str) -> Option<String>,
+    ) -> Result<Self> {
         let storage = &config.family.storage;
         let mut weights = Self {
             experts: config.expert_count(),
             interleaved_experts: storage.interleaved_experts,
             stacks: storage.stacks,
-            ..Self::open_plain(folder, &rename)?
+            ..Self::empty(folder)
         };
+        match headers {
+            Some(headers) => headers.iter().try_for_each(|(file, header)| weights.add_header(file, header, &rename))?,
+            None => weights.add_folder(folder, &rename)?,
+        }
         for name in (storage.unused)(config) {
             weights.tensors.remove(&name);
         }
@@ -209,10 +223,13 @@ impl Weights {
 
     /// The tensors that `rename` has a name for, each of which is simply a slot.
     pub fn open_plain(folder: &Path, rename: Rename<'_>) -> Result<Self> {
-        let (files, tensors) = (Vec::new(), HashMap::new());
-        let mut weights =
-            Self { folder: folder.into(), files, tensors, experts: 1, interleaved_experts: false, stacks: &[] };
+        let mut weights = Self::empty(folder);
         weights.add_folder(folder, rename).map(|()| weights)
+    }
+
+    fn empty(folder: &Path) -> Self {
+        let (files, tensors) = (Vec::new(), HashMap::new());
+        Self { folder: folder.into(), files, tensors, experts: 1, interleaved_experts: false, stacks: &[] }
     }
 
     pub fn add_folder(&mut self, folder: &Path, rename: Rename<'_>) -> Result<()> {
@@ -228,13 +245,25 @@ impl Weights {
             let start = view.data().as_ptr().addr() - bytes.as_ptr().addr();
             let data = vec![whole.part(start..start + view.data().len())];
             let stored = Stored { file: path.into(), dtype: view.dtype(), shape: view.shape().into(), data };
-            let Some(name) = rename(name).filter(|name| !quantised::is_activation_scale(name)) else { continue };
-            if let Some(other) = self.tensors.get(&name).filter(|other| other.bytes() != stored.bytes()) {
-                let problem = format!("holds another {name} than {} does", other.file.display());
-                return Err(Error::file(path, format!("{problem}; use the shards of one checkpoint")));
-            }
-            self.tensors.insert(name, stored);
+            self.add_tensor(name, stored, rename)?;
         }
+        Ok(())
+    }
+
+    fn add_header(&mut self, path: &Path, header: &Metadata, rename: Rename<'_>) -> Result<()> {
+        header.tensors().into_iter().try_for_each(|(name, info)| {
+            let stored = Stored { file: path.into(), dtype: info.dtype, shape: info.shape.clone(), data: Vec::new() };
+            self.add_tensor(&name, stored, rename)
+        })
+    }
+
+    fn add_tensor(&mut self, name: &str, stored: Stored, rename: Rename<'_>) -> Result<()> {
+        let Some(name) = rename(name).filter(|name| !quantised::is_activation_scale(name)) else { return Ok(()) };
+        if let Some(other) = self.tensors.get(&name).filter(|other| other.bytes() != stored.bytes()) {
+            let problem = format!("holds another {name} than {} does", other.file.display());
+            return Err(Error::file(&stored.file, format!("{problem}; use the shards of one checkpoint")));
+        }
+        self.tensors.insert(name, stored);
         Ok(())
     }
 
@@ -325,6 +354,9 @@ impl TensorSource for Weights {
     }
 
     fn tensor(&self, spec: &WeightSpec) -> std::result::Result<Tensor, SourceError> {
+        if self.files.is_empty() {
+            return Err(preview::not_fetched(spec));
+        }
         let Found { format, holders, scheme } = self.find(spec).map_err(|error| SourceError(error.to_string()))?;
         holders.iter().flat_map(|(_, stored)| &stored.data).try_for_each(|region| region.file().check())?;
         if let Some(scheme) = scheme {

@@ -33,7 +33,7 @@ impl Weights {
             let experts = shape[..rows_axis].iter().product();
             shape[rows_axis] /= parts.len();
             for (index, part) in parts.iter().enumerate() {
-                let data = data[0].shares(experts, index, parts.len());
+                let data = data.first().map_or_else(Vec::new, |whole| whole.shares(experts, index, parts.len()));
                 let stored = Stored { file: file.clone(), dtype, shape: shape.clone(), data };
                 self.tensors.insert(name.replace(stack, part), stored);
             }

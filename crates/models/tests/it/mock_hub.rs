@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
@@ -12,8 +13,6 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 use soliton_models::hub::Hub;
 use tempfile::TempDir;
-
-use crate::support::fixture;
 
 pub const ID: &str = "org/tiny";
 pub const TOKEN: &str = "hf_secret";
@@ -74,7 +73,8 @@ pub struct Mock {
 impl Mock {
     /// Serves the fixture `model` as [`ID`], to a client with an empty cache.
     pub fn start(model: &str) -> Self {
-        let entries = fs::read_dir(fixture(&format!("models/{model}"))).unwrap().map(Result::unwrap);
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models").join(model);
+        let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
         let files = entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap()));
         let state = Arc::new(Mutex::new(State { files: files.collect(), ..State::default() }));
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());

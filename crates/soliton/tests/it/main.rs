@@ -25,11 +25,15 @@ mod commands;
 mod encoders;
 mod help;
 mod library;
+#[allow(dead_code)]
+#[path = "../../../models/tests/it/mock_hub.rs"]
+mod mock_hub;
 mod pytorch;
 mod quantised;
 mod ranks;
 mod results;
 mod schema;
+mod show;
 mod speculation;
 mod split;
 mod train;

@@ -14,6 +14,8 @@ const EXAMPLES: &[&str] = &[
     "embed sentence-transformers/all-MiniLM-L6-v2 texts.txt",
     r#"embed cross-encoder/ms-marco-MiniLM-L6-v2 texts.txt --query "Why is the sky blue?""#,
     "score HuggingFaceTB/SmolLM2-135M-Instruct book.txt --context 1024",
+    "show Qwen/Qwen3-8B-GGUF",
+    "show Qwen/Qwen3-8B --context 32768 --gpu-memory 12GB",
     "plan HuggingFaceTB/SmolLM2-135M-Instruct --batch 8",
     "plan config.json --quant q4_k_m --gpu-memory 8GB",
     "bench HuggingFaceTB/SmolLM2-135M-Instruct",

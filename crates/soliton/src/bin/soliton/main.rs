@@ -21,6 +21,7 @@ mod run;
 mod schema;
 mod score;
 mod serve;
+mod show;
 mod trace;
 mod train;
 
@@ -49,6 +50,8 @@ enum Command {
     Embed(embed::Args),
     /// Measure the perplexity of a text
     Score(score::Args),
+    /// Say what a model is, and which of its quantisations fit this machine; downloads no weights
+    Show(show::Args),
     /// Compile and verify the decode plan, and show its phases and memory
     Plan(plan::Args),
     /// Measure prefill and decode speed
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::main(args, json),
         Command::Embed(args) => embed::main(&args, json),
         Command::Score(args) => score::main(&args, json),
+        Command::Show(args) => show::main(&args, json),
         Command::Plan(args) => plan::main(&args, json),
         Command::Bench(args) => bench::main(&args, json),
         Command::Train(args) => train::main(&args, json),

@@ -34,7 +34,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         tracing::warn!("plan runs nothing, so it writes no trace; use bench --trace");
     }
     let mut builder = args.model.builder();
-    let checkpoint = internal::open_checkpoint(&mut builder)?;
+    let checkpoint = internal::preview_checkpoint(&mut builder)?;
     let backend = internal::open_backend(&builder)?;
     let settings = internal::settings(&builder, &backend, &checkpoint)?;
     match backend {
