@@ -23,11 +23,17 @@ impl Checkpoint {
         let joined: Vec<_> = modules.iter().filter_map(|module| Some((module, join(module, &by_weight)?))).collect();
         let usual = adapter.factors.first().expect("an adapter adapts something");
 
+        // PEFT keeps a hub id's revision apart.
+        let pinned = self.name.split_once('@').filter(|_| !Path::new(&self.name).exists());
+        let base = pinned.map_or(&*self.name, |(id, _)| id);
         let mut config = json!({
-            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": self.name, "inference_mode": true,
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": true,
             "r": usual.rank, "lora_alpha": number(usual.alpha), "lora_dropout": 0.0, "bias": "none",
             "rank_pattern": {}, "alpha_pattern": {},
         });
+        if let Some((_, revision)) = pinned {
+            config["revision"] = revision.into();
+        }
         let kinds: BTreeSet<_> = joined.iter().map(|(module, _)| module.kind()).collect();
         let in_every_layer = modules.iter().filter(|module| kinds.contains(module.kind())).count() == joined.len();
         let names = joined.iter().map(|(module, _)| module.name);

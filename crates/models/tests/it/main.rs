@@ -11,8 +11,8 @@ mod gguf_file;
 #[cfg(feature = "hub")]
 mod gguf_hub;
 mod gguf_refused;
-#[cfg(feature = "hub")]
 mod gpt_oss;
+#[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "hub")]
 mod mock_hub;
