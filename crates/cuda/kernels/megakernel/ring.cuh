@@ -17,8 +17,9 @@ static_assert(CONSUMERS == PICKERS, "the consumers pick tokens, and meet at the 
 
 // In groups of 8 weight rows: a warp holds the sums of a band at once, and the warps add up theirs after each tile.
 // A batch reads its input again for each band, so it takes as many as its registers hold.
+constexpr bool CROWDED = !WARPGROUPS && count_bits(FORMATS) > 5;
 constexpr u32 ADDED_GROUPS = !WARPGROUPS ? 0 : ROWS == 64 && count_bits(FORMATS) <= 3 ? 4 : 2;
-constexpr u32 BAND_GROUPS = ADDED_GROUPS + (ROWS == 1 ? 4 : ROWS <= 16 ? 8 : ROWS == 32 ? 6 : 4);
+constexpr u32 BAND_GROUPS = ADDED_GROUPS + (ROWS == 1 ? 4 : ROWS <= 16 ? 8 : ROWS == 32 && !CROWDED ? 6 : 4);
 constexpr u32 TILE_GROUPS = ROWS == 1 ? 24 : BAND_GROUPS;
 
 // A page holds a few cache tiles, or the same columns of 1, 2 or 4 groups. With more rows, the slice of the

@@ -247,7 +247,7 @@ pub fn variants(arch: Arch, all: bool) -> Vec<Source> {
         (with(plain, &[Feature::LinearScales, Feature::Windows]), &ROW_CLASSES, &[]),
         (Variant { formats: twelve, ..plain }, &ROW_CLASSES, &[64]),
         (Variant { formats: twelve, ..qwen3_5 }, &ROW_CLASSES, &[]),
-        (Variant { formats: ten_formats, ..qwen3_5 }, &ROW_CLASSES, &[8]),
+        (Variant { formats: ten_formats, ..qwen3_5 }, &ROW_CLASSES, &[]),
         (qwen3_5, &ROW_CLASSES, &[1, 16, 32, 64]),
         (Variant { head_sizes: 1 << 3, key_words: 8, formats: every_format, ..qwen3_5 }, &[1], &[1]),
         (Variant { formats: q4_k_m, ..gemma }, &ROW_CLASSES, &[1]),

@@ -148,7 +148,7 @@ pub fn arranged_bytes(rows: usize, depth: usize) -> usize {
     rows.next_multiple_of(LARGEST_TILE) * depth.next_multiple_of(BLOB_COLUMNS) * Element::Bf16.bytes()
 }
 
-/// Every shape for dense matrices, for 12 bits, for Q4_K_M, and for all quantised formats at once.
+/// Every shape for dense matrices, for 12 bits, for all quantised formats at once, and for Q4_K_M.
 #[cfg(test)]
 pub fn variants(arch: Arch) -> Vec<Source> {
     use soliton_graph::Format;
@@ -159,5 +159,5 @@ pub fn variants(arch: Arch) -> Vec<Source> {
         let family = Family { formats, activation: Activation::Silu, projections: Element::Bf16 };
         TILE_ROWS.into_iter().filter_map(move |rows| Some(family.source(arch, family.shape(arch, rows)?)))
     };
-    [Packing::DENSE.bit(), Packing::TWELVE.bit(), q4_k_m, every_format].into_iter().flat_map(shapes).collect()
+    [Packing::DENSE.bit(), Packing::TWELVE.bit(), every_format, q4_k_m].into_iter().flat_map(shapes).collect()
 }
