@@ -43,7 +43,8 @@ DEVICE void load_if(uint4& value, const void* from, bool wanted) {
 // The same for `base[index]` in device memory. Its address takes one instruction, and the compiler's would take four.
 DEVICE void load_if(uint4& value, const uint4* base, u32 index, bool wanted) {
   asm volatile(
-      "{.reg .pred p; .reg .u64 at; setp.ne.u32 p, %6, 0; mad.wide.u32 at, %5, 16, %4; @p ld.global.v4.u32 {%0,%1,%2,%3}, [at];}"
+      "{.reg .pred p; .reg .u64 at; setp.ne.u32 p, %6, 0; mad.wide.u32 at, %5, 16, %4; "
+      "@p ld.global.v4.u32 {%0,%1,%2,%3}, [at];}"
       : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
       : "l"(base), "r"(index), "r"(u32(wanted))
       : "memory");
@@ -322,8 +323,8 @@ DEVICE u64 evict_first() {
 template <int OFFSET>
 DEVICE void copy_async_once(void* to, const void* from, int end) {
   asm volatile(
-      "{.reg .pred p; setp.gt.s32 p, %2, %3; @p cp.async.cg.shared.global.L2::cache_hint [%0 + %3], [%1 + %3], 16, %4;}" ::
-          "r"(shared_address(to)),
+      "{.reg .pred p; setp.gt.s32 p, %2, %3; "
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0 + %3], [%1 + %3], 16, %4;}" ::"r"(shared_address(to)),
       "l"(from), "r"(end), "n"(OFFSET), "l"(evict_first())
       : "memory");
 }

@@ -204,7 +204,9 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
   emu::bulk_copy(shared_address(to), from, bytes, shared_address(barrier));
 }
 
-DEVICE void copy_bulk_and_keep(void* to, const void* from, u32 bytes, u64* barrier) { copy_bulk(to, from, bytes, barrier); }
+DEVICE void copy_bulk_and_keep(void* to, const void* from, u32 bytes, u64* barrier) {
+  copy_bulk(to, from, bytes, barrier);
+}
 #endif
 
 DEVICE void fence_bulk_copies() {}
