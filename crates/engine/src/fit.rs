@@ -98,6 +98,8 @@ pub struct Fit {
     pub context: usize,
     /// The most rows in one prefill chunk.
     pub chunk: usize,
+    /// The bytes that there are for pages, and for the states of more sequences than one.
+    pub room: u64,
     /// The most pages that the cache may grow to.
     pub pages: usize,
     /// The most recurrent states, snapshots included.
@@ -288,7 +290,7 @@ impl Fit {
                 )
             }
         };
-        Ok(Self { footprint, context, chunk, pages, states, cached_pages, cached_states, scratch })
+        Ok(Self { footprint, context, chunk, room, pages, states, cached_pages, cached_states, scratch })
     }
 
     /// Says how long the context is, and why.

@@ -140,14 +140,9 @@ impl<B: Backend> Setup<B> {
     fn cramped(&self, settings: Settings, spare: u64) -> Settings {
         let backend = (self.backend)();
         let roomy = backend.runtime().later + backend.free_memory().unwrap() / 2;
-        let Fit { footprint, pages, states, context, chunk, .. } =
+        let Fit { footprint, room, context, chunk, .. } =
             *self.start(Settings { memory_cap: Some(roomy), ..settings }).fit();
-        let for_guesses = if self.shape.mtp.is_some() { 3 } else { 0 };
-        let own = if states == 0 { 0 } else { 5 + u64::from(self.split.helper.is_some()) + for_guesses };
-        let pools = pages as u64 * footprint.page + (states as u64 - own) * footprint.state;
-        Settings {
-            memory_cap: Some(roomy - pools + footprint.cache_bytes(context, chunk) + spare * footprint.page),
-            ..settings
-        }
+        let wanted = footprint.cache_bytes(context, chunk) + spare * footprint.page;
+        Settings { memory_cap: Some(roomy - room + wanted), ..settings }
     }
 }

@@ -45,7 +45,7 @@ fn start(backend: impl Backend, windows: &[Option<usize>], settings: Settings) -
 fn cramped<B: Backend>(backend: fn() -> B, windows: &[Option<usize>], settings: Settings) -> Engine {
     let roomy = backend().runtime().later + backend().free_memory().unwrap() / 2;
     let fit = *start(backend(), windows, Settings { memory_cap: Some(roomy), ..settings }).fit();
-    let spare = fit.pages as u64 * fit.footprint.page - fit.footprint.cache_bytes(fit.context, fit.chunk);
+    let spare = fit.room - fit.footprint.cache_bytes(fit.context, fit.chunk);
     start(backend(), windows, Settings { memory_cap: Some(roomy - spare), ..settings })
 }
 
