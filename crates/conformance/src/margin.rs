@@ -20,6 +20,7 @@ const DECODED: usize = 8;
 /// Moves each operand of each op by up to `by` of its size, once it has been rounded.
 struct Noisy<'a> {
     rounded: Rounded<'a>,
+    position: usize,
     by: f32,
 }
 
@@ -29,7 +30,7 @@ impl Rounding for Noisy<'_> {
         if matches!(self.rounded.held.graph.op(input), Op::Route { .. }) {
             return Some(operand);
         }
-        let key = hash(self.rounded.position as u64, reader.0.into());
+        let key = hash(self.position as u64, reader.0.into());
         for (index, x) in (0..).zip(&mut operand) {
             *x *= 1.0 + self.by * f32::from(hash(key, index) as i16) / 32768.0;
         }
@@ -40,8 +41,8 @@ impl Rounding for Noisy<'_> {
         self.rounded.matrix(weight)
     }
 
-    fn softmax(&self, scores: &[f64]) -> Vec<f64> {
-        self.rounded.softmax(scores)
+    fn softmax(&self, first: usize, scores: &[f64]) -> Vec<f64> {
+        self.rounded.softmax(first, scores)
     }
 }
 
@@ -95,6 +96,7 @@ fn check(numerics: Numerics, shape: &Shape, by: f32) -> usize {
     let tokens = (0..PREFILLED + DECODED).map(|position| hash(shape.seed, position as u64) as usize % shape.vocab);
     let sequence = Sequence {
         snapshots: vec![],
+        pictures: vec![],
         tokens: tokens.map(TokenId::from_index).collect(),
         position: 0,
         decoded: (PREFILLED..PREFILLED + DECODED).collect(),
@@ -108,7 +110,7 @@ fn check(numerics: Numerics, shape: &Shape, by: f32) -> usize {
     let mut rerouted = 0;
     for (position, &token) in sequence.tokens.iter().enumerate() {
         let target = if position < PREFILLED { numerics.prefill } else { numerics.decode };
-        let logits = noisy.step_rounded(token, &Noisy { rounded: Rounded { held: &held, target, position }, by });
+        let logits = noisy.step_rounded(token, &Noisy { rounded: Rounded { held: &held, target }, position, by });
         let reference = reference.at(&sequence, position);
         rerouted += usize::from(Distance::between(&logits, &reference.logits).worst > reference.limit.worst);
         distances.record(reference, &logits);

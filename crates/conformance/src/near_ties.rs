@@ -59,8 +59,8 @@ impl Rounding for Rerouted<'_> {
         self.rounded.matrix(weight)
     }
 
-    fn softmax(&self, scores: &[f64]) -> Vec<f64> {
-        self.rounded.softmax(scores)
+    fn softmax(&self, first: usize, scores: &[f64]) -> Vec<f64> {
+        self.rounded.softmax(first, scores)
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use soliton_graph::sampling::logprob;
-use soliton_graph::{CacheFormat, Evaluator, Graph, Op, Sampled, TensorSource, TokenId};
+use soliton_graph::{CacheFormat, Evaluator, Graph, Op, Pictures, Sampled, TensorSource, TokenId};
 use soliton_plan::{Arithmetic, Backend, Element, Error, Mode, Target};
 
 use crate::near_ties::{Rerouted, Routes};
@@ -169,22 +169,25 @@ impl<'a> Reference<'a> {
 
     /// Catches up with a sequence, as far as the logits that follow position `last`. It never goes back.
     pub fn at(&mut self, sequence: &Sequence, last: usize) -> &mut Self {
-        for position in self.fed..=last {
-            let decoded = sequence.decoded.contains(&position);
-            let target = if decoded { self.numerics.decode } else { self.numerics.prefill };
-            if position == last && self.held.graph.expert_stacks().next().is_some() {
-                self.last_step = Some((self.evaluator.clone(), sequence.tokens[position], target));
+        self.evaluator.pictures.clone_from(&sequence.pictures);
+        while self.fed <= last {
+            let together = self.fed..Pictures(&sequence.pictures).horizon(self.fed);
+            let target =
+                if sequence.decoded.contains(&self.fed) { self.numerics.decode } else { self.numerics.prefill };
+            if self.fed == last && self.held.graph.expert_stacks().next().is_some() {
+                self.last_step = Some((self.evaluator.clone(), sequence.tokens[last], target));
             }
-            let rounding = Rounded { held: &self.held, target, position };
-            self.logits = self.evaluator.step_rounded(sequence.tokens[position], &rounding);
+            let rounding = &Rounded { held: &self.held, target };
+            let tokens = &sequence.tokens[together.clone()];
+            self.logits = self.evaluator.step_together(tokens, rounding);
+            self.fed = together.end;
         }
-        self.fed = last + 1;
         self
     }
 
     /// Goes on with the MTP layer alone, which is fed `token`.
     pub fn guess(&mut self, token: TokenId) {
-        let rounding = Rounded { held: &self.held, target: self.numerics.decode, position: self.fed };
+        let rounding = Rounded { held: &self.held, target: self.numerics.decode };
         self.logits = self.evaluator.guess(token, &rounding);
         (self.fed, self.last_step) = (self.fed + 1, None);
     }
@@ -192,7 +195,7 @@ impl<'a> Reference<'a> {
     /// Unless the `error` of the latest logits is `small`, takes the [near ties](crate::near_ties) that make it least.
     fn follow_routes(&mut self, small: f32, error: impl Fn(&[f32]) -> f32) {
         let Some((before, token, target)) = &self.last_step else { return };
-        let rounded = Rounded { held: &self.held, target: *target, position: self.fed - 1 };
+        let rounded = Rounded { held: &self.held, target: *target };
         let mut routes = Routes::default();
         while error(&self.logits) > small {
             let mut evaluator = before.clone();

@@ -6,7 +6,8 @@ use std::ops::{ControlFlow, Range};
 
 use soliton_graph::random::hash;
 use soliton_graph::{
-    CacheGroup, LogitsProcessors, Sampled, Sampling, SourceError, Tensor, TensorSource, TokenId, WeightSpec,
+    CacheGroup, LogitsProcessors, Pictures, Placed, Sampled, Sampling, SourceError, Tensor, TensorSource, TokenId,
+    WeightSpec,
 };
 use soliton_plan::{
     Backend, Bindings, Chunk, DecodeRow, Drafts, Error, Launch, Mode, OnStep, Outputs, PAGE_POSITIONS, PageId, Split,
@@ -24,7 +25,8 @@ const HEADROOM: usize = 24;
 pub struct Sequence {
     /// The prompt, the token that the first decode step is fed, and then each pick.
     pub tokens: Vec<TokenId>,
-    /// How many of them are in the cache.
+    pub pictures: Vec<Placed>,
+    /// How many of the tokens are in the cache.
     pub position: usize,
     /// The positions that decode computed. The others had prefill's arithmetic.
     pub decoded: BTreeSet<usize>,
@@ -62,6 +64,7 @@ impl Sequence {
             token,
             position,
             settled: position,
+            rope_lag: Pictures(&self.pictures).rope_lag(position),
             pages: &self.pages,
             state,
             sampling,
@@ -153,6 +156,7 @@ impl<'a, B: Backend> Rig<'a, B> {
         let sampling = Sampling { temperature: 1.0, seed, ..Sampling::GREEDY };
         Ok(Sequence {
             tokens,
+            pictures: vec![],
             position: 0,
             decoded: BTreeSet::new(),
             pages,
@@ -214,7 +218,8 @@ impl<'a, B: Backend> Rig<'a, B> {
         let reached = sequence.snapshots.iter().filter(|(at, _)| (position + 1..=position + rows).contains(at));
         let snapshots = &reached.copied().collect::<Vec<_>>();
         let (pages, state) = (&sequence.pages, sequence.state);
-        let work = Chunk { tokens, position, pages, state, snapshots, outputs, processors };
+        let pictures = Pictures(&sequence.pictures);
+        let work = Chunk { tokens, position, pages, state, snapshots, pictures, outputs, processors };
         let mode = Mode::Prefill { rows: chunk };
         let results = self.run(mode, position, rows, |backend, bindings| backend.prefill(bindings, &work))?;
         ensure!(results.len() == outputs.rows(), "prefill gave {} results for {} rows", results.len(), outputs.rows());

@@ -50,12 +50,11 @@ impl<'a> Held<'a> {
     }
 }
 
-/// The rounding of one token, which a plan for `target` computes at `position`.
+/// The rounding of one token, which a plan for `target` computes.
 #[derive(Clone, Copy)]
 pub struct Rounded<'a> {
     pub held: &'a Held<'a>,
     pub target: Target,
-    pub position: usize,
 }
 
 impl Rounded<'_> {
@@ -106,12 +105,11 @@ impl Rounding for Rounded<'_> {
 
     /// A running softmax rounds each weight as a share of the largest so far. With splits that is the largest of its
     /// own page, for as long as no split has a second.
-    fn softmax(&self, scores: &[f64]) -> Vec<f64> {
+    fn softmax(&self, first: usize, scores: &[f64]) -> Vec<f64> {
         let mut weights = eval::softmax(scores);
         if !self.held.arithmetic.bf16_attention_weights {
             return weights;
         }
-        let first = self.position + 1 - scores.len();
         let in_first_page = scores.len().min(PAGE_POSITIONS - first % PAGE_POSITIONS);
         let (first_page, later_pages) = weights.split_at_mut(in_first_page);
         let mut largest = f64::MIN_POSITIVE;

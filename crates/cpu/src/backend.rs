@@ -204,12 +204,8 @@ impl Backend for Cpu {
 
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {
         let input = |(position, &token)| Input {
-            token,
-            position,
-            pages: chunk.pages,
-            state: chunk.state,
-            before: None,
-            snapshot: None,
+            pictures: chunk.pictures,
+            ..Input::new(token, position, chunk.pages, chunk.state)
         };
         let mut inputs: Vec<_> = (chunk.position..).zip(chunk.tokens).map(input).collect();
         for &(position, state) in chunk.snapshots {
@@ -226,7 +222,7 @@ impl Backend for Cpu {
 
     fn score(&mut self, bindings: Bindings<'_, Self>, first: usize, tokens: &[TokenId]) -> Result<Vec<Sampled>, Error> {
         // The head takes the last rows, and reads nothing of them but the residual.
-        let row = Input { token: TokenId(0), position: 0, pages: &[], state: StateId(0), before: None, snapshot: None };
+        let row = Input::new(TokenId(0), 0, &[], StateId(0));
         let wants = tokens.iter().map(|&token| (Want::Score(token), None));
         Launch::new(self, bindings, false)?.of_the_head().step(&vec![row; first + tokens.len()], wants)
     }
@@ -239,13 +235,10 @@ impl Backend for Cpu {
     ) -> Result<(), Error> {
         work.verify_pages(&bindings.program.plan.graph)?;
         let mut launch = Launch::new(self, bindings, true)?;
-        let input = |(row, &DecodeRow { token, position, pages, state, .. })| Input {
-            token,
-            position,
-            pages,
-            state,
+        let input = |(row, &DecodeRow { token, position, rope_lag, pages, state, .. })| Input {
+            rope_lag,
             before: work.state_before(row),
-            snapshot: None,
+            ..Input::new(token, position, pages, state)
         };
         let mut inputs: Vec<_> = rows.iter().enumerate().map(input).collect();
         let mut processors_by_row: Vec<_> = rows.iter().map(|row| row.processors.map(Cow::Borrowed)).collect();

@@ -79,7 +79,7 @@ impl Bench {
         let input = |row: usize| {
             let (sequence, position) = if decode { (row, POSITION) } else { (0, POSITION + row) };
             let (pages, state) = (&self.tables[sequence][..], StateId::from_index(sequence));
-            Input { token: TokenId::from_index(row + 1), position, pages, state, before: None, snapshot: None }
+            Input::new(TokenId::from_index(row + 1), position, pages, state)
         };
         let inputs: Vec<_> = (0..self.rows).map(input).collect();
         let processors = footprint::processors();

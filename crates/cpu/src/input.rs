@@ -1,6 +1,6 @@
 //! A row of a run.
 
-use soliton_graph::TokenId;
+use soliton_graph::{Pictures, RopePosition, TokenId};
 use soliton_plan::{PageId, StateId};
 
 /// One row of a run.
@@ -8,10 +8,23 @@ use soliton_plan::{PageId, StateId};
 pub struct Input<'a> {
     pub token: TokenId,
     pub position: usize,
+    /// A prompt's row has its sequence's pictures, and a decoded one only their [lag](Pictures::rope_lag).
+    pub pictures: Pictures<'a>,
+    pub rope_lag: usize,
     pub pages: &'a [PageId],
     pub state: StateId,
     /// The state that it goes on from, if that is not its own.
     pub before: Option<StateId>,
     /// Where it leaves a copy of its state.
     pub snapshot: Option<StateId>,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(token: TokenId, position: usize, pages: &'a [PageId], state: StateId) -> Self {
+        Self { token, position, pictures: Pictures::default(), rope_lag: 0, pages, state, before: None, snapshot: None }
+    }
+
+    pub fn rope_position(&self) -> RopePosition {
+        self.pictures.rope_position(self.position - self.rope_lag)
+    }
 }

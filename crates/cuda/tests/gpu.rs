@@ -78,7 +78,7 @@ fn all_pass(group: &str, outcomes: impl IntoIterator<Item = soliton_conformance:
 // `bits` holds the cases for any chunk size, and for a row alone, among 8 and among 32.
 conformance!(soliton_conformance::names();
     blocks formats widths heads groups pages rows launch score sampling bits quantised recurrent mtp offloaded
-    equations windows sinks large_heads q8 combined experts);
+    equations windows sinks large_heads q8 combined experts pictures);
 
 /// Decode then runs on the prefill kernels.
 #[test]
@@ -216,15 +216,7 @@ fn score(cuda: &mut Cuda, model: &Model, seeds: &[u64], mut trace: Option<&mut V
     let (mut program, mut cache) = (cuda.prepare(plan, &sets[0]).unwrap(), cuda.new_cache(&model.graph).unwrap());
     cuda.grow_cache(&mut cache, 1).unwrap();
     let tokens = [5, 6, 7].map(TokenId);
-    let chunk = Chunk {
-        processors: None,
-        tokens: &tokens,
-        position: 0,
-        pages: &[PageId(0)],
-        state: StateId(0),
-        snapshots: &[],
-        outputs: Outputs::Score(&tokens[..1]),
-    };
+    let chunk = Chunk::first(&tokens, &[PageId(0)], StateId(0), Outputs::Score(&tokens[..1]));
     let run = |weights| {
         let bindings =
             Bindings { program: &mut program, weights, cache: &mut cache, mailbox: None, trace: trace.as_deref_mut() };

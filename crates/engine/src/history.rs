@@ -1,8 +1,11 @@
-//! A sequence's tokens, which are all that it takes to compute its bits again.
+//! A sequence's tokens and pictures, which are all that it takes to compute its bits again.
 
 use std::ops::Range;
 
-use soliton_graph::TokenId;
+use soliton_graph::{Pictures, Placed, TokenId};
+use soliton_plan::PAGE_POSITIONS;
+
+use crate::prefix::Block;
 
 /// Which kernels compute a token's row. The two differ in their last bits, so a token keeps its own for life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,11 +19,28 @@ pub(crate) enum Arithmetic {
 pub(crate) struct History {
     tokens: Vec<TokenId>,
     arithmetic: Vec<Arithmetic>,
+    pictures: Vec<Placed>,
 }
 
 impl History {
     pub fn tokens(&self) -> &[TokenId] {
         &self.tokens
+    }
+
+    pub fn pictures(&self) -> Pictures<'_> {
+        Pictures(&self.pictures)
+    }
+
+    /// All that the rows of a full page depend on, besides the pages before it.
+    pub fn block(&self, index: usize) -> Block {
+        let positions = index * PAGE_POSITIONS..(index + 1) * PAGE_POSITIONS;
+        let pictures = self.pictures().among(positions.clone()).iter().map(|placed| (placed.start, placed.picture.key));
+        Block { pictures: pictures.collect(), tokens: self.tokens[positions].try_into().expect("the range is a page") }
+    }
+
+    /// The full pages before `end`.
+    pub fn blocks(&self, end: usize) -> impl Iterator<Item = Block> {
+        (0..end / PAGE_POSITIONS).map(|index| self.block(index))
     }
 
     pub fn len(&self) -> usize {
@@ -41,7 +61,18 @@ impl History {
         self.arithmetic.resize(self.tokens.len(), arithmetic);
     }
 
+    /// Their tokens are here already, and come after those of any other picture.
+    pub fn add_pictures(&mut self, pictures: impl IntoIterator<Item = Placed>) {
+        self.pictures.extend(pictures);
+    }
+
+    pub fn prefill_last(&mut self) {
+        self.arithmetic[self.tokens.len() - 1] = Arithmetic::Prefill;
+    }
+
+    /// `len` is not inside a picture.
     pub fn truncate(&mut self, len: usize) {
+        self.pictures.retain(|placed| placed.start < len);
         self.tokens.truncate(len);
         self.arithmetic.truncate(len);
     }
@@ -54,6 +85,8 @@ impl History {
 
     pub fn common_prefix(&self, other: &Self) -> usize {
         let same = |&at: &usize| self.tokens[at] == other.tokens[at] && self.arithmetic[at] == other.arithmetic[at];
-        (0..self.len().min(other.len())).take_while(same).count()
+        let shared = self.pictures.iter().zip(&other.pictures).take_while(|(ours, theirs)| ours == theirs).count();
+        let next_picture = |history: &Self| history.pictures.get(shared).map_or(history.len(), |placed| placed.start);
+        (0..next_picture(self).min(next_picture(other))).take_while(same).count()
     }
 }

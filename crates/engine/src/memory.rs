@@ -240,7 +240,7 @@ impl Memory {
             return Ok(());
         }
         let usable = slot.history.run_of(Arithmetic::Prefill, 0..slot.job().rows.start);
-        let mut found = self.prefixes.find(&slot.history.tokens()[..usable]);
+        let mut found = self.prefixes.find(slot.history.blocks(usable));
         let marks = slot.job().reply().map_or(&[][..], |reply| &reply.marks);
         slot.cuts = cuts(marks, found.len() * PAGE_POSITIONS, usable);
         // Windows that this prompt would leave if it were computed are the last to be evicted.
@@ -283,7 +283,7 @@ impl Memory {
     /// The rows that a waiting sequence would have to compute, after what it and the prefix cache have.
     pub fn uncached_rows(&self, slot: &Slot) -> usize {
         let usable = slot.history.run_of(Arithmetic::Prefill, 0..slot.job().rows.start);
-        let found = self.prefixes.find(&slot.history.tokens()[..usable]);
+        let found = self.prefixes.find(slot.history.blocks(usable));
         let (blocks, _) = self.resumable(&found, self.fit.states > 0);
         slot.history.len() - slot.cached.max(blocks * PAGE_POSITIONS)
     }
@@ -323,9 +323,9 @@ impl Memory {
         let tables = &mut slot.tables;
         let start = tables.shared.len() * PAGE_POSITIONS;
         let appended = slot.history.run_of(Arithmetic::Prefill, start..slot.cached.min(prompt).max(start));
-        for tokens in slot.history.tokens()[start..][..appended].as_chunks().0 {
-            let node = self.prefixes.node_for(tables.shared.last().copied(), tokens);
-            self.pages.give_back(self.prefixes.offer(node, Pages::Global, tables.global(tables.shared.len())));
+        for block in tables.shared.len()..(start + appended) / PAGE_POSITIONS {
+            let node = self.prefixes.node_for(tables.shared.last().copied(), slot.history.block(block));
+            self.pages.give_back(self.prefixes.offer(node, Pages::Global, tables.global(block)));
             tables.shared.push(node);
         }
         for block in tables.window.start..tables.shared.len() {

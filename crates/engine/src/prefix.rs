@@ -1,4 +1,4 @@
-//! The prefix cache: a tree of the blocks that prefill alone has filled, each keyed by its parent and its tokens.
+//! The prefix cache: a tree of the blocks that prefill alone has filled, each keyed by its parent and its rows.
 //!
 //! A node has its block's global pages. It may also have the windowed ones, which are held and evicted by themselves,
 //! and a snapshot of the recurrent state.
@@ -11,8 +11,14 @@ use std::collections::{BTreeMap, HashMap};
 use soliton_graph::TokenId;
 use soliton_plan::{PAGE_POSITIONS, PageId, StateId};
 
-pub(crate) type BlockTokens = [TokenId; PAGE_POSITIONS];
-type Key = (Option<NodeId>, BlockTokens);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Block {
+    pub tokens: [TokenId; PAGE_POSITIONS],
+    /// The start and the key of each picture that has rows in it.
+    pub pictures: Vec<(usize, [u8; 32])>,
+}
+
+type Key = (Option<NodeId>, Block);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct NodeId(u64);
@@ -62,19 +68,19 @@ impl Prefixes {
         self.snapshots.len()
     }
 
-    /// The nodes of the longest cached prefix of `tokens`.
-    pub fn find(&self, tokens: &[TokenId]) -> Vec<NodeId> {
-        let child = |parent: &mut Option<NodeId>, tokens: &BlockTokens| {
-            *parent = self.children.get(&(*parent, *tokens)).copied();
+    /// The nodes of the longest cached prefix of `blocks`.
+    pub fn find(&self, blocks: impl Iterator<Item = Block>) -> Vec<NodeId> {
+        let child = |parent: &mut Option<NodeId>, block| {
+            *parent = self.children.get(&(*parent, block)).copied();
             *parent
         };
-        tokens.as_chunks().0.iter().scan(None, child).collect()
+        blocks.scan(None, child).collect()
     }
 
     /// The node for a block. If it is new, it has no pages, and must be [offered](Self::offer) its global ones.
-    pub fn node_for(&mut self, parent: Option<NodeId>, tokens: &BlockTokens) -> NodeId {
-        let (key, new) = ((parent, *tokens), NodeId(self.tick()));
-        let node = *self.children.entry(key).or_insert(new);
+    pub fn node_for(&mut self, parent: Option<NodeId>, block: Block) -> NodeId {
+        let (key, new) = ((parent, block), NodeId(self.tick()));
+        let node = *self.children.entry(key.clone()).or_insert(new);
         self.nodes.entry(node).or_insert(Node { key, held: Default::default(), snapshot: None });
         node
     }

@@ -254,7 +254,18 @@ impl<B: Backend> Runner<B> {
         let (rows, position) = (chunk.tokens.len(), chunk.position);
         let mode = Mode::Prefill { rows };
         self.adopt_built();
-        let split = self.split(mode, position);
+        let split = match self.split(mode, position) {
+            Split::Wavefront
+                if chunk
+                    .pictures
+                    .among(position..position + rows)
+                    .iter()
+                    .any(|placed| placed.picture.bidirectional) =>
+            {
+                Split::Plain
+            }
+            split => split,
+        };
         let pause = pause.filter(|_| !self.has_helper());
         let run = |backend: &mut B, bindings: Bindings<'_, B>| {
             let start = Instant::now();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use soliton_graph::{LogitsProcessors, Sampling, TokenId};
+use soliton_graph::{LogitsProcessors, Placed, Sampling, TokenId};
 
 use crate::engine::Command;
 use crate::history::{Arithmetic, History};
@@ -44,6 +44,10 @@ impl Sequence {
         self.history.tokens()
     }
 
+    pub fn pictures(&self) -> &[Placed] {
+        self.history.pictures().0
+    }
+
     /// Nothing is computed until it is needed.
     pub fn append(&mut self, tokens: &[TokenId]) -> Result<(), Error> {
         self.replace_from(self.history.len(), tokens)
@@ -51,6 +55,18 @@ impl Sequence {
 
     /// Keeps the first `len` tokens and appends `tokens`, or fails and changes nothing.
     pub fn replace_from(&mut self, len: usize, tokens: &[TokenId]) -> Result<(), Error> {
+        self.replace_with_pictures(len, tokens, &[])
+    }
+
+    /// As [`Self::replace_from`], with `pictures` over some of the new tokens. They are in order, and their starts count
+    /// from the first of `tokens`.
+    pub fn replace_with_pictures(&mut self, len: usize, tokens: &[TokenId], pictures: &[Placed]) -> Result<(), Error> {
+        if let Some(placed) = self.history.pictures().at(len).filter(|placed| placed.start < len) {
+            let Range { start, end } = placed.positions();
+            return Err(Error::Input(format!(
+                "cannot rewind to {len} tokens: a picture has those from {start} to {end}"
+            )));
+        }
         if len > self.history.len() {
             return Err(Error::Input(format!(
                 "cannot rewind to {len} tokens: the sequence has {}",
@@ -58,8 +74,10 @@ impl Sequence {
             )));
         }
         self.check(len, tokens)?;
+        self.check_pictures(pictures, tokens.len())?;
         self.history.truncate(len);
         self.history.extend(tokens, Arithmetic::Prefill);
+        self.history.add_pictures(pictures.iter().map(|placed| Placed { start: len + placed.start, ..placed.clone() }));
         Ok(())
     }
 
@@ -72,7 +90,8 @@ impl Sequence {
         Ok(Generation { history: Some(&mut self.history), ..generation })
     }
 
-    pub(crate) fn into_generation(self, request: Request) -> Result<Generation<'static>, Error> {
+    /// As [`Self::generate`], for the last time: its memory is free as soon as the engine has finished with it.
+    pub fn into_generation(self, request: Request) -> Result<Generation<'static>, Error> {
         let generation = self.begin(request, Kind::Once)?;
         Ok(Generation { _own: Some(self), ..generation })
     }
@@ -135,8 +154,7 @@ impl Sequence {
         self.check(last + 1, tokens)?;
         // Only prefill can score, so here the last token takes its arithmetic too.
         let mut history = self.history.clone();
-        history.truncate(last);
-        history.extend(&self.tokens()[last..], Arithmetic::Prefill);
+        history.prefill_last();
         history.extend(tokens, Arithmetic::Prefill);
         Ok(self.start(history, Goal::Score { top }, Kind::Lasting, last..last + tokens.len()).results)
     }
@@ -154,6 +172,35 @@ impl Sequence {
     fn last_position(&self) -> Result<usize, Error> {
         let empty = || Error::Input("the prompt is empty; give at least one token to continue from".into());
         self.history.len().checked_sub(1).ok_or_else(empty)
+    }
+
+    /// Checks what back ends take on trust.
+    fn check_pictures(&self, pictures: &[Placed], tokens: usize) -> Result<(), Error> {
+        let graph = &self.engine.placement().graph;
+        let width = graph.weight(graph.embedding_table()).columns;
+        let mut free = 0;
+        for placed @ Placed { picture, .. } in pictures {
+            if picture.width != width {
+                return Err(Error::Model(format!(
+                    "the vision tower gives rows of {} numbers, and the model takes {width}; use this model's own tower",
+                    picture.width
+                )));
+            }
+            let (rows, chunk) = (picture.rows(), self.engine.fit().chunk);
+            assert!(
+                rows > 0 && placed.start >= free && placed.positions().end <= tokens,
+                "a picture has its own tokens"
+            );
+            assert!(picture.grid.is_none_or(|grid| rows.is_multiple_of(grid.columns)), "a picture fills its grid");
+            assert!(!picture.bidirectional || graph.recurrences().is_empty(), "a recurrence cuts chunks on its grid");
+            if picture.bidirectional && rows > chunk {
+                return Err(Error::Input(format!(
+                    "a picture of {rows} tokens must fit in one chunk, which has {chunk}; raise --chunk to {rows}"
+                )));
+            }
+            free = placed.positions().end;
+        }
+        Ok(())
     }
 
     /// Checks that `tokens` can follow `len` others.

@@ -147,7 +147,8 @@ impl Slot {
         matches!(self.job().goal, Goal::Score { .. }) && self.cached >= self.anchor()
     }
 
-    /// How many rows the next chunk could have, up to `most`, which is at least the grid.
+    /// How many rows the next chunk could have, up to `most`, which is at least the grid. A picture whose rows see each
+    /// other is kept whole, even if it has more.
     pub fn chunk_rows(&self, most: usize) -> usize {
         let end = match self.job().goal {
             Goal::Generate(_) => self.history.len(),
@@ -155,6 +156,12 @@ impl Slot {
             Goal::Score { .. } => self.job().rows.end,
         };
         let end = if end - self.cached > most { (self.cached + most) / self.grid * self.grid } else { end };
+        let pictures = self.history.pictures();
+        let end = match pictures.at(end).filter(|_| pictures.forbid_cut(end)) {
+            Some(placed) if placed.start > self.cached => placed.start,
+            Some(placed) => placed.positions().end,
+            None => end,
+        };
         self.history.run_of(Arithmetic::Prefill, self.cached..end)
     }
 
@@ -173,7 +180,8 @@ impl Slot {
         };
         let (tokens, state) = (&tokens[self.cached..end], self.state());
         let snapshots = self.states.as_ref().map_or(&[][..], |states| &states.due);
-        Chunk { tokens, position: self.cached, pages: self.tables.entries(), state, snapshots, outputs, processors }
+        let (pages, pictures) = (self.tables.entries(), self.history.pictures());
+        Chunk { tokens, position: self.cached, pages, state, snapshots, pictures, outputs, processors }
     }
 
     /// How many decode steps may follow each other. It is one if the next token comes from the history and not
@@ -225,6 +233,7 @@ impl Slot {
         let (rows, stops) = (tokens.iter().enumerate().map(row).collect(), job.reply().map(|reply| &reply.stops));
         OwnedRows {
             settled: self.cached,
+            rope_lag: self.history.pictures().rope_lag(self.cached),
             pages: self.tables.entries().to_vec(),
             stops: stops.cloned().unwrap_or_default(),
             rows,
@@ -279,6 +288,7 @@ impl Slot {
 /// One sequence's rows of a launch.
 pub(crate) struct OwnedRows {
     pub settled: usize,
+    rope_lag: usize,
     pages: Vec<PageId>,
     stops: Vec<TokenId>,
     rows: Vec<OwnedRow>,
@@ -293,11 +303,12 @@ struct OwnedRow {
 
 impl OwnedRows {
     pub fn borrow(&self) -> impl Iterator<Item = DecodeRow<'_>> {
-        let &Self { settled, ref pages, ref stops, ref rows } = self;
+        let &Self { settled, rope_lag, ref pages, ref stops, ref rows } = self;
         (settled..).zip(rows).map(move |(position, &OwnedRow { token, state, sampling, ref processors })| DecodeRow {
             token,
             position,
             settled,
+            rope_lag,
             pages,
             state,
             sampling,

@@ -2,8 +2,8 @@
 
 use crate::recurrent::State;
 use crate::{
-    Activation, AttentionSpec, CacheFormat, Choice, Graph, Op, Rotary, SourceError, Tensor, TensorSource, TokenId,
-    Value, WeightId,
+    Activation, AttentionSpec, CacheFormat, Choice, Graph, Op, Pictures, Placed, Rotary, SourceError, Tensor,
+    TensorSource, TokenId, Value, WeightId,
 };
 
 /// Where a back end rounds, so that the evaluator can round there too. By default nothing is rounded.
@@ -18,8 +18,8 @@ pub trait Rounding {
         None
     }
 
-    /// The weights of the values that a head attends to. The last score is that of the token's own position.
-    fn softmax(&self, scores: &[f64]) -> Vec<f64> {
+    /// The weights of the values that a head attends to. The scores are of the positions from `_first` on.
+    fn softmax(&self, _first: usize, scores: &[f64]) -> Vec<f64> {
         softmax(scores)
     }
 }
@@ -38,6 +38,8 @@ pub struct Evaluator<'g> {
     /// See [`Op::Hidden`].
     hidden: Vec<f32>,
     position: usize,
+    /// Those of the whole sequence.
+    pub pictures: Vec<Placed>,
 }
 
 /// One position of one layer's cache.
@@ -52,7 +54,8 @@ impl<'g> Evaluator<'g> {
         let weights = graph.weights().iter().map(|spec| source.tensor(spec)).collect::<Result<_, _>>()?;
         let states = graph.recurrences().iter().copied().map(State::new).collect();
         let caches = vec![Vec::new(); graph.kv_layers().len()];
-        Ok(Self { graph, weights, states, caches, hidden: vec![0.0; graph.hidden_width()], position: 0 })
+        let hidden = vec![0.0; graph.hidden_width()];
+        Ok(Self { graph, weights, states, caches, hidden, position: 0, pictures: Vec::new() })
     }
 
     /// Appends `token`, and returns the logits of the token after it.
@@ -62,7 +65,13 @@ impl<'g> Evaluator<'g> {
 
     /// As [`Self::step`], rounding where a back end does.
     pub fn step_rounded(&mut self, token: TokenId, rounding: &dyn Rounding) -> Vec<f32> {
-        let mut values = self.evaluate(token, 0, rounding);
+        self.step_together(&[token], rounding)
+    }
+
+    /// Appends rows that may see each other, and returns the logits after the last.
+    pub fn step_together(&mut self, rows: &[TokenId], rounding: &dyn Rounding) -> Vec<f32> {
+        assert!(rows.len() == 1 || !self.graph.has_mtp(), "a hidden state passes from each row to the next");
+        let mut values = self.evaluate(rows, 0, rounding);
         if self.graph.has_mtp() {
             self.keep_hidden(self.graph.head(), &values);
         }
@@ -72,7 +81,7 @@ impl<'g> Evaluator<'g> {
     /// Appends `token` to the MTP layer alone, and returns its guess at the logits. Only more guesses may follow.
     pub fn guess(&mut self, token: TokenId, rounding: &dyn Rounding) -> Vec<f32> {
         let logits = self.graph.mtp_logits().expect("the graph has an MTP layer");
-        let mut values = self.evaluate(token, self.graph.model_nodes().len(), rounding);
+        let mut values = self.evaluate(&[token], self.graph.model_nodes().len(), rounding);
         self.keep_hidden(logits, &values);
         values.swap_remove(logits.index())
     }
@@ -81,78 +90,109 @@ impl<'g> Evaluator<'g> {
         self.hidden.clone_from(&values[self.graph.op(head).inputs()[0].index()]);
     }
 
-    /// The values of the nodes at the next position. Those before `first` are empty.
-    fn evaluate(&mut self, token: TokenId, first: usize, rounding: &dyn Rounding) -> Vec<Vec<f32>> {
-        let mut values: Vec<Vec<f32>> = vec![Vec::new(); first];
-        for (index, node) in self.graph.nodes().iter().enumerate().skip(first) {
-            let round = |input| Some((input, rounding.operand(Value::from_index(index), input, &values)?));
-            let rounded: Vec<_> = node.op.inputs().into_iter().filter_map(round).collect();
-            let of = |value: Value| match rounded.iter().find(|(input, _)| *input == value) {
-                Some((_, operand)) => operand.as_slice(),
-                None => values[value.index()].as_slice(),
-            };
-            let matrix = |weight: WeightId| rounding.matrix(weight).unwrap_or(&self.weights[weight.index()]);
-            let result = match node.op {
-                Op::Embedding { table } => matrix(table).decode_row(token.index()),
-                Op::Linear { x, weight, bias } => {
-                    linear(of(x), matrix(weight), bias.map(|bias| &self.weights[bias.index()]))
+    /// The values of the nodes at the last of the next positions. Those before `first` are empty.
+    fn evaluate(&mut self, rows: &[TokenId], first: usize, rounding: &dyn Rounding) -> Vec<Vec<f32>> {
+        let mut all = vec![vec![Vec::new(); first]; rows.len()];
+        for node in (first..self.graph.nodes().len()).map(Value::from_index) {
+            if let Op::Attention { append: Some(appended), spec, .. } = *self.graph.op(node) {
+                for values in &all {
+                    let operand =
+                        |x: Value| rounding.operand(node, x, values).unwrap_or_else(|| values[x.index()].clone());
+                    let [key, value] = appended.map(|x| stored(&operand(x), spec.heads.dim, self.graph.cache_format()));
+                    self.caches[spec.layer.index()].push(Cached { key, value });
                 }
-                Op::RmsNorm { x, gain, eps } => rms_norm(of(x), &self.weights[gain.index()].decode_row(0), eps),
-                Op::Rope { x, head_dim, rotary } => {
-                    rope(of(x), head_dim, &self.graph.rotaries()[rotary.index()], self.position)
-                }
-                Op::GainlessNorm { x, head_dim, eps } => rms_norm(of(x), &vec![1.0; head_dim], eps),
-                Op::Attention { q, append, spec } => {
-                    let cache = &mut self.caches[spec.layer.index()];
-                    if let Some([k, v]) = append {
-                        let [key, value] = [k, v].map(|x| stored(of(x), spec.heads.dim, self.graph.cache_format()));
-                        cache.push(Cached { key, value });
-                    }
-                    let sinks = spec.sinks.map(|sinks| self.weights[sinks.index()].decode_row(0));
-                    attention(of(q), &cache[spec.first_visible(self.position)..], spec, sinks.as_deref(), rounding)
-                }
-                Op::Conv { x, taps, recurrence } => {
-                    self.states[recurrence.index()].convolve(of(x), &self.weights[taps.index()].decode_row(0))
-                }
-                Op::Delta { qkv, a, b, log_rate, step_bias, recurrence } => {
-                    let [log_rate, step_bias] = [log_rate, step_bias].map(|id| self.weights[id.index()].decode_row(0));
-                    self.states[recurrence.index()].delta(of(qkv), of(a), of(b), &log_rate, &step_bias)
-                }
-                Op::Glu { gate, up, activation } => glu(activation, of(gate), of(up)),
-                Op::Route { logits, routing, expert_scales } => {
-                    let mut choices = routing.route(of(logits));
-                    if let Some(scales) = expert_scales {
-                        let scales = self.weights[scales.index()].decode_row(0);
-                        choices.iter_mut().for_each(|choice| choice.weight *= scales[choice.expert]);
-                    }
-                    Choice::to_value(&choices)
-                }
-                Op::RoutedLinear { x, route, weight, bias } => {
-                    let width = node.width / self.graph.routing(route).chosen;
-                    routed_linear(of(x), of(route), matrix(weight), bias.map(|bias| &self.weights[bias.index()]), width)
-                }
-                Op::Combine { x, route } => combine(of(x), of(route), node.width),
-                Op::GateRow { x, gate } => of(x).iter().map(|&x| Activation::Sigmoid.apply(of(gate)[0], x)).collect(),
-                Op::Scale { x, factor } => of(x).iter().map(|x| x * factor).collect(),
-                Op::ScaleBy { x, factor } => {
-                    let factor = self.weights[factor.index()].decode_row(0)[0];
-                    of(x).iter().map(|x| x * factor).collect()
-                }
-                Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
-                Op::Columns { x, start } => of(x)[start..][..node.width].to_vec(),
-                Op::Add { a, b } => of(a).iter().zip(of(b)).map(|(a, b)| a + b).collect(),
-                Op::Concat { a, b } => [of(a), of(b)].concat(),
-                Op::Hidden => self.hidden.clone(),
-                Op::Lookup { .. }
-                | Op::LayerNorm { .. }
-                | Op::Activate { .. }
-                | Op::BidirectionalAttention { .. }
-                | Op::Pool { .. } => panic!("{:?} is an encoder's, which takes a whole sample", node.op),
-            };
-            values.push(result);
+            }
+            for (position, (values, &token)) in (self.position..).zip(all.iter_mut().zip(rows)) {
+                let value = self
+                    .picture_row(node, position)
+                    .unwrap_or_else(|| self.value(node, position, token, values, rounding));
+                values.push(value);
+            }
         }
-        self.position += 1;
-        values
+        self.position += rows.len();
+        all.pop().expect("there is a row")
+    }
+
+    /// What a picture puts in the place of the main embedding, and of its scale.
+    fn picture_row(&self, node: Value, position: usize) -> Option<Vec<f32>> {
+        let placed = Pictures(&self.pictures).at(position)?;
+        let unscaled = if let Op::Scale { x, .. } = *self.graph.op(node) { x } else { node };
+        let is_embedding = *self.graph.op(unscaled) == Op::Embedding { table: self.graph.embedding_table() };
+        is_embedding.then(|| placed.values(position..position + 1).to_vec())
+    }
+
+    /// `values` has those of the nodes before `id`. Attention's keys and values are in the cache already.
+    fn value(
+        &mut self,
+        id: Value,
+        position: usize,
+        token: TokenId,
+        values: &[Vec<f32>],
+        rounding: &dyn Rounding,
+    ) -> Vec<f32> {
+        let node = &self.graph.nodes()[id.index()];
+        let pictures = Pictures(&self.pictures);
+        let round = |input| Some((input, rounding.operand(id, input, values)?));
+        let rounded: Vec<_> = node.op.inputs().into_iter().filter_map(round).collect();
+        let of = |value: Value| match rounded.iter().find(|(input, _)| *input == value) {
+            Some((_, operand)) => operand.as_slice(),
+            None => values[value.index()].as_slice(),
+        };
+        let matrix = |weight: WeightId| rounding.matrix(weight).unwrap_or(&self.weights[weight.index()]);
+        match node.op {
+            Op::Embedding { table } => matrix(table).decode_row(token.index()),
+            Op::Linear { x, weight, bias } => {
+                linear(of(x), matrix(weight), bias.map(|bias| &self.weights[bias.index()]))
+            }
+            Op::RmsNorm { x, gain, eps } => rms_norm(of(x), &self.weights[gain.index()].decode_row(0), eps),
+            Op::Rope { x, head_dim, rotary } => rope(of(x), head_dim, &self.graph.rotaries()[rotary.index()], |pair| {
+                pictures.rope_position(position).of_pair(pair)
+            }),
+            Op::GainlessNorm { x, head_dim, eps } => rms_norm(of(x), &vec![1.0; head_dim], eps),
+            Op::Attention { q, spec, .. } => {
+                let end = if spec.window.is_some() { pictures.horizon(position) } else { position + 1 };
+                let (first, seen) = (spec.first_visible(position), &self.caches[spec.layer.index()][..end]);
+                let sinks = spec.sinks.map(|sinks| self.weights[sinks.index()].decode_row(0));
+                attention(of(q), (first, &seen[first..]), spec, sinks.as_deref(), rounding)
+            }
+            Op::Conv { x, taps, recurrence } => {
+                self.states[recurrence.index()].convolve(of(x), &self.weights[taps.index()].decode_row(0))
+            }
+            Op::Delta { qkv, a, b, log_rate, step_bias, recurrence } => {
+                let [log_rate, step_bias] = [log_rate, step_bias].map(|id| self.weights[id.index()].decode_row(0));
+                self.states[recurrence.index()].delta(of(qkv), of(a), of(b), &log_rate, &step_bias)
+            }
+            Op::Glu { gate, up, activation } => glu(activation, of(gate), of(up)),
+            Op::Route { logits, routing, expert_scales } => {
+                let mut choices = routing.route(of(logits));
+                if let Some(scales) = expert_scales {
+                    let scales = self.weights[scales.index()].decode_row(0);
+                    choices.iter_mut().for_each(|choice| choice.weight *= scales[choice.expert]);
+                }
+                Choice::to_value(&choices)
+            }
+            Op::RoutedLinear { x, route, weight, bias } => {
+                let width = node.width / self.graph.routing(route).chosen;
+                routed_linear(of(x), of(route), matrix(weight), bias.map(|bias| &self.weights[bias.index()]), width)
+            }
+            Op::Combine { x, route } => combine(of(x), of(route), node.width),
+            Op::GateRow { x, gate } => of(x).iter().map(|&x| Activation::Sigmoid.apply(of(gate)[0], x)).collect(),
+            Op::Scale { x, factor } => of(x).iter().map(|x| x * factor).collect(),
+            Op::ScaleBy { x, factor } => {
+                let factor = self.weights[factor.index()].decode_row(0)[0];
+                of(x).iter().map(|x| x * factor).collect()
+            }
+            Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
+            Op::Columns { x, start } => of(x)[start..][..node.width].to_vec(),
+            Op::Add { a, b } => of(a).iter().zip(of(b)).map(|(a, b)| a + b).collect(),
+            Op::Concat { a, b } => [of(a), of(b)].concat(),
+            Op::Hidden => self.hidden.clone(),
+            Op::Lookup { .. }
+            | Op::LayerNorm { .. }
+            | Op::Activate { .. }
+            | Op::BidirectionalAttention { .. }
+            | Op::Pool { .. } => panic!("{:?} is an encoder's, which takes a whole sample", node.op),
+        }
     }
 }
 
@@ -203,11 +243,11 @@ pub(crate) fn rms_norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
         .collect()
 }
 
-pub(crate) fn rope(x: &[f32], head_dim: usize, rotary: &Rotary, position: usize) -> Vec<f32> {
+pub(crate) fn rope(x: &[f32], head_dim: usize, rotary: &Rotary, position: impl Fn(usize) -> usize) -> Vec<f32> {
     let (mut out, half) = (x.to_vec(), rotary.frequencies.len());
     for head in out.chunks_mut(head_dim) {
         for (i, frequency) in rotary.frequencies.iter().enumerate() {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            let (sin, cos) = (position(i) as f32 * frequency).sin_cos();
             let (a, b) = (head[i], head[i + half]);
             head[i] = (a * cos - b * sin) * rotary.scale;
             head[i + half] = (b * cos + a * sin) * rotary.scale;
@@ -225,7 +265,7 @@ pub fn softmax(scores: &[f64]) -> Vec<f64> {
 
 fn attention(
     q: &[f32],
-    cache: &[Cached],
+    (first, cache): (usize, &[Cached]),
     spec: AttentionSpec,
     sinks: Option<&[f32]>,
     rounding: &dyn Rounding,
@@ -236,7 +276,7 @@ fn attention(
         let start = head / heads.group() * heads.dim;
         let scores: Vec<f64> =
             cache.iter().map(|at| dot(query, &at.key[start..][..heads.dim]) * f64::from(spec.scale)).collect();
-        let mut weights = rounding.softmax(&scores);
+        let mut weights = rounding.softmax(first, &scores);
         if let Some(sinks) = sinks {
             let share: f64 = softmax(&[&[sinks[head].into()], &scores[..]].concat())[1..].iter().sum();
             weights.iter_mut().for_each(|weight| *weight *= share);
@@ -260,7 +300,7 @@ mod tests {
         let spec = AttentionSpec { heads, scale: 0.5, window: None, sinks: None, layer: KvLayerId(0) };
         let cache = [([1.0, -2.0], [3.0, 1.0]), ([0.5, 1.5], [-1.0, 2.0])];
         let cache = cache.map(|(key, value)| Cached { key: key.into(), value: value.into() });
-        let got = attention(&[1.0, 2.0, -1.0, 0.5], &cache, spec, Some(&[2.0, -1.0]), &Exact);
+        let got = attention(&[1.0, 2.0, -1.0, 0.5], (0, &cache), spec, Some(&[2.0, -1.0]), &Exact);
         let expected = [-0.3804363, 0.8777228, -0.01579004, 1.409474];
         assert!(got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-6), "{got:?}");
     }

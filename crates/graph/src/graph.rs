@@ -316,6 +316,12 @@ impl Graph {
         })
     }
 
+    /// The table of the first node, whose rows start the residual.
+    pub fn embedding_table(&self) -> WeightId {
+        let Op::Embedding { table } = self.nodes[0].op else { panic!("a decoder starts with its embedding") };
+        table
+    }
+
     pub fn logits(&self) -> Value {
         Value::from_index(self.model_nodes().len().checked_sub(1).expect("the graph has a node"))
     }

@@ -3,7 +3,9 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use soliton_graph::{Graph, LogitsProcessors, Sampled, Sampling, SourceError, TensorSource, TokenId, id_type};
+use soliton_graph::{
+    Graph, LogitsProcessors, Pictures, Sampled, Sampling, SourceError, TensorSource, TokenId, id_type,
+};
 
 use crate::{Drafts, Likeliest, Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
 
@@ -117,9 +119,20 @@ pub struct Chunk<'a> {
     pub state: StateId,
     /// Positions on that grid which the chunk reaches, each once, and where it leaves a copy of the state there.
     pub snapshots: &'a [(usize, StateId)],
+    /// Those of the whole sequence. Neither the chunk's end nor a wavefront's cut is one that they
+    /// [forbid](Pictures::forbid_cut).
+    pub pictures: Pictures<'a>,
     pub outputs: Outputs<'a>,
     /// For [`Outputs::Sample`].
     pub processors: Option<&'a LogitsProcessors>,
+}
+
+impl<'a> Chunk<'a> {
+    /// Plain text, from position 0.
+    pub fn first(tokens: &'a [TokenId], pages: &'a [PageId], state: StateId, outputs: Outputs<'a>) -> Self {
+        let pictures = Pictures::default();
+        Self { tokens, position: 0, pages, state, snapshots: &[], pictures, outputs, processors: None }
+    }
 }
 
 /// What is wanted from a chunk's last rows.
@@ -179,6 +192,8 @@ pub struct DecodeRow<'a> {
     /// The sequence's first position that this launch writes. It is `position`, unless the rows of a
     /// one-step launch share a sequence. Such rows are adjacent, in the order of their positions.
     pub settled: usize,
+    /// See [`Pictures::rope_lag`].
+    pub rope_lag: usize,
     /// As [`Chunk::pages`], reaching at least `position + steps`.
     pub pages: &'a [PageId],
     /// Advanced in place, unless `settled < position`. Then the row starts from the state that the row before it
@@ -189,6 +204,14 @@ pub struct DecodeRow<'a> {
     pub processors: Option<&'a LogitsProcessors>,
     /// The row is finished once it picks one of these. It keeps running, to no purpose, until all are.
     pub stops: &'a [TokenId],
+}
+
+impl<'a> DecodeRow<'a> {
+    /// The only row of a sequence of plain text, which picks greedily and never stops.
+    pub fn new(token: TokenId, position: usize, pages: &'a [PageId], state: StateId) -> Self {
+        let sampling = Sampling::GREEDY;
+        Self { token, position, settled: position, rope_lag: 0, pages, state, sampling, processors: None, stops: &[] }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

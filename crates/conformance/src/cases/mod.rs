@@ -14,7 +14,10 @@ use crate::Block::{Attention, Delta, FeedForward};
 use crate::equations::Wrong;
 use crate::model::STREAMED;
 use crate::rig::Rig;
-use crate::{Distance, Failure, Shape, accuracy, bits, equations, format, launch, mtp, offloaded, recurrent, sampling};
+use crate::{
+    Distance, Failure, PictureKind, Shape, accuracy, bits, equations, format, launch, mtp, offloaded, pictures,
+    recurrent, sampling,
+};
 
 pub struct Case {
     pub name: &'static str,
@@ -57,6 +60,8 @@ enum Test {
     NanRoutes,
     Guesses,
     Round,
+    Pictures(PictureKind),
+    PictureChunks(PictureKind),
 }
 
 impl Case {
@@ -95,6 +100,8 @@ impl Case {
             Test::NanRoutes => crate::experts::not_finite(rig),
             Test::Guesses => mtp::guesses(rig),
             Test::Round => mtp::round(rig),
+            Test::Pictures(kind) => pictures::equations(rig, kind),
+            Test::PictureChunks(kind) => pictures::chunks(rig, kind),
         }?;
         rig.distances.finish()
     }
@@ -164,8 +171,17 @@ pub fn all() -> Vec<Case> {
         ("bits/among-8", Shape { head_norm: true, ..small() }, Test::Among(8)),
         ("bits/among-32", wide_inner(), Test::Among(32)),
     ];
-    let tables =
-        [table.to_vec(), features::all(), quantised(), formats::all(), recurrent(), mtp(), offloaded(), experts::all()];
+    let tables = [
+        table.to_vec(),
+        features::all(),
+        quantised(),
+        formats::all(),
+        recurrent(),
+        mtp(),
+        offloaded(),
+        experts::all(),
+        pictures(),
+    ];
     tables.into_iter().flatten().map(|(name, shape, test)| Case { name, shape, test }).collect()
 }
 
@@ -226,6 +242,23 @@ fn quantised() -> Table {
         ("quantised/bits-among-8-flat", narrow(&FLAT), Test::Among(8)),
         ("quantised/bits-among-8-nested", broad(&nested), Test::Among(8)),
         ("quantised/bits-among-32", mixed(), Test::Among(32)),
+    ]
+}
+
+fn pictures() -> Table {
+    use PictureKind::{Bidirectional, Grid, Plain};
+    let odd = Shape { width: 30, ..Shape::small() };
+    let hybrid = || Shape { rotary_pairs: 8, mtp: Some(FeedForward), ..Shape::hybrid() };
+    let windowed = Shape { window: Some(40), blocks: vec![Attention; 3], ..Shape::small() };
+    vec![
+        ("pictures/plain", odd, Test::Pictures(Plain)),
+        ("pictures/layer-inputs", Shape::combined(), Test::Pictures(Plain)),
+        ("pictures/grid", Shape::small(), Test::Pictures(Grid)),
+        ("pictures/grid-recurrent", hybrid(), Test::Pictures(Grid)),
+        ("pictures/bidirectional", windowed, Test::Pictures(Bidirectional)),
+        ("pictures/bidirectional-combined", Shape::combined(), Test::Pictures(Bidirectional)),
+        ("pictures/bits-grid", hybrid(), Test::PictureChunks(Grid)),
+        ("pictures/bits-bidirectional", Shape::combined(), Test::PictureChunks(Bidirectional)),
     ]
 }
 

@@ -6,12 +6,13 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use soliton_graph::{AttentionSpec, CacheFormat};
+use soliton_graph::{AttentionSpec, CacheFormat, Pictures};
 use soliton_plan::{Attend, BufferId, PAGE_POSITIONS};
 
 use super::formats::{Bf16, Block};
 use super::matmul::{Matrix, Panel, Sums, multiply};
 use super::run::{Task, Workspace};
+use crate::input::Input;
 use crate::memory::Lines;
 use crate::simd::math::exp;
 use crate::simd::{LANES, Line, Simd};
@@ -42,6 +43,8 @@ struct Pass<'a> {
     spec: AttentionSpec,
     /// Of the first row.
     position: usize,
+    /// Those that let their rows see further in this layer.
+    pictures: Pictures<'a>,
     /// Scaled, with whole lines for each query, as in `sums`.
     queries: &'a mut [Line],
     sums: &'a mut [Line],
@@ -66,13 +69,13 @@ pub(super) fn run<S: Simd>(
             let (rows, input) = (first..task.rows.end.min(first + together), &task.inputs[first]);
             let places =
                 rows.clone().flat_map(|row| heads.clone().map(move |head| (row, head * dim..(head + 1) * dim)));
-            let mut pass = Pass::new(rows.len(), heads.len(), spec, input.position, &mut workspace.sums);
+            let mut pass = Pass::new(rows.len(), heads.len(), spec, input, &mut workspace.sums);
             // SAFETY: the task reads the queries of its own rows and heads.
             let inputs = places.clone().map(|(row, columns)| unsafe { task.buffer(queries).read(row, columns) });
             pass.load(inputs);
 
             let first_page = spec.first_visible(input.position) / PAGE_POSITIONS;
-            for index in first_page..(input.position + rows.len()).div_ceil(PAGE_POSITIONS) {
+            for index in first_page..pass.pictures.horizon(input.position + rows.len() - 1).div_ceil(PAGE_POSITIONS) {
                 let head = task.cache.head(input.pages, index, spec.layer, kv_head);
                 if head.format == CacheFormat::Q8 {
                     let lines = workspace.panel.take(head.lines());
@@ -116,7 +119,7 @@ fn widen<'a, S: Simd>(s: S, blocks: &[Bf16], lines: &'a mut [Line]) -> &'a [Line
 }
 
 impl<'a> Pass<'a> {
-    fn new(rows: usize, heads: usize, spec: AttentionSpec, position: usize, memory: &'a mut Lines) -> Self {
+    fn new(rows: usize, heads: usize, spec: AttentionSpec, first: &Input<'a>, memory: &'a mut Lines) -> Self {
         let (count, strips) = (rows * heads, spec.heads.dim.div_ceil(LANES));
         let lines = memory.take(BLOCK * PAGE_LINES + count * (2 * strips + size_of::<Softmax>() / size_of::<Line>()));
         let (scores, lines) = lines.split_at_mut(BLOCK * PAGE_LINES);
@@ -125,7 +128,8 @@ impl<'a> Pass<'a> {
         let softmaxes = bytemuck::cast_slice_mut(softmaxes);
         sums.fill(Line::zeroed());
         softmaxes.fill(Softmax { max: Line([f32::MIN; LANES]), total: Line::zeroed() });
-        Self { heads, spec, position, queries, sums, softmaxes, scores }
+        let pictures = if spec.window.is_some() { first.pictures } else { Pictures::default() };
+        Self { heads, spec, position: first.position, pictures, queries, sums, softmaxes, scores }
     }
 
     /// Lines for each query.
@@ -147,7 +151,7 @@ impl<'a> Pass<'a> {
     fn visible(&self, query: usize, page: usize) -> Range<usize> {
         let position = self.position + query / self.heads;
         let in_page = |position: usize| position.saturating_sub(page * PAGE_POSITIONS).min(PAGE_POSITIONS);
-        in_page(self.spec.first_visible(position))..in_page(position + 1)
+        in_page(self.spec.first_visible(position))..in_page(self.pictures.horizon(position))
     }
 
     /// Adds the sequence's `page`th page to every query's sums.

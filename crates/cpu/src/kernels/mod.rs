@@ -31,6 +31,7 @@ use run::Task;
 pub use run::{Output, Run, Workspace};
 pub use sample::Want;
 
+use crate::input::Input;
 use crate::simd::{Routine, Simd};
 use crate::weights::Weight;
 
@@ -60,7 +61,12 @@ impl Routine for (&Task<'_>, &mut Workspace) {
                 for row in task.rows.clone() {
                     // SAFETY: the task alone writes its rows.
                     let out = unsafe { residual.write(row, 0..residual.width()) };
-                    let row = task.inputs[row].token.index();
+                    let Input { token, position, pictures, .. } = task.inputs[row];
+                    if let Some(placed) = pictures.at(position).filter(|_| table == task.plan.graph.embedding_table()) {
+                        out.copy_from_slice(placed.values(position..position + 1));
+                        continue;
+                    }
+                    let row = token.index();
                     match task.weights.get(table) {
                         Weight::InPlace(table) => table.format.decode(table.row(row), out),
                         Weight::Repacked(weight) => task.isa.run_int8(DecodeRow { weight, row, out: &mut *out }),

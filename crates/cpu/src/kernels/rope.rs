@@ -1,7 +1,7 @@
 //! Finishes queries and keys, and appends keys and values to the cache.
 
 use soliton_graph::blocks::RmsNorm;
-use soliton_graph::{MAX_HEAD_DIM, Rotary};
+use soliton_graph::{MAX_HEAD_DIM, RopePosition, Rotary};
 use soliton_plan::{BufferId, PAGE_POSITIONS, Rope};
 
 use super::norm::rms_norm;
@@ -16,12 +16,12 @@ struct Angles {
 }
 
 impl Angles {
-    fn new(rotary: Option<&Rotary>, position: usize) -> Self {
+    fn new(rotary: Option<&Rotary>, position: RopePosition) -> Self {
         let mut angles = Self { sin: [0.0; _], cos: [0.0; _], pairs: 0 };
         if let Some(rotary) = rotary {
             angles.pairs = rotary.frequencies.len();
             for (i, frequency) in rotary.frequencies.iter().enumerate() {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
+                let (sin, cos) = (position.of_pair(i) as f32 * frequency).sin_cos();
                 (angles.sin[i], angles.cos[i]) = (sin * rotary.scale, cos * rotary.scale);
             }
         }
@@ -45,7 +45,7 @@ pub(super) fn run<S: Simd>(s: S, task: &Task<'_>, rope: &Rope, queries: BufferId
     let normed_value = &mut [0.0; MAX_HEAD_DIM][..dim];
     for row in task.rows.clone() {
         let input = &task.inputs[row];
-        let angles = Angles::new(rotary, input.position);
+        let angles = Angles::new(rotary, input.rope_position());
         // SAFETY: the task reads the projections of its own rows and heads.
         let head_at =
             |column: usize, head: usize| unsafe { qkv.read(row, column + head * dim..column + (head + 1) * dim) };

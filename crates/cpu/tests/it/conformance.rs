@@ -5,7 +5,10 @@ use soliton_plan::Dispatch;
 
 use crate::{DISPATCHES, cpu, options};
 
+/// `SOLITON_CASES` narrows it to the names that contain any of its comma-separated parts.
 fn assert_conforms(isas: &[Isa], workers: usize, chosen: fn(&str) -> bool) {
+    let only = std::env::var("SOLITON_CASES").unwrap_or_default();
+    let chosen = |name: &str| chosen(name) && only.split(',').any(|part| name.contains(part));
     let mut failures = Vec::new();
     for &isa in isas {
         let mut cpu = cpu(Options { isa: Some(isa), ..options(workers, Dispatch::Claimed) });

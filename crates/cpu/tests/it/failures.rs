@@ -53,15 +53,7 @@ fn a_split_plan_is_refused_a_missing_or_small_mailbox_and_a_chunk_that_it_cannot
         let mailbox = rows.map(|rows| cpu.new_mailbox(rows, shape.width).unwrap());
         let bindings =
             Bindings { program, weights: &weights, cache: &mut cache, mailbox: mailbox.as_ref(), trace: None };
-        let chunk = Chunk {
-            snapshots: &[],
-            tokens: &[TokenId(1); 2],
-            position: 0,
-            pages: &[],
-            state: StateId(0),
-            outputs: Outputs::None,
-            processors: None,
-        };
+        let chunk = Chunk::first(&[TokenId(1); 2], &[], StateId(0), Outputs::None);
         assert!(matches!(cpu.prefill(bindings, &chunk), Err(Error::Device(message)) if message.contains(reason)));
     }
 }
@@ -88,15 +80,8 @@ fn a_panic_in_a_kernel_is_an_error_and_the_pool_runs_again() {
         let mut program = cpu.prepare(plan, &weights).unwrap();
         let mut prefill = |page| {
             let outputs = Outputs::Sample(Sampling::GREEDY);
-            let chunk = Chunk {
-                snapshots: &[],
-                tokens: &[TokenId(1)],
-                position: 0,
-                pages: &[page],
-                state: StateId(0),
-                outputs,
-                processors: None,
-            };
+            let pages = [page];
+            let chunk = Chunk::first(&[TokenId(1)], &pages, StateId(0), outputs);
             cpu.prefill(
                 Bindings { program: &mut program, weights: &weights, cache: &mut cache, mailbox: None, trace: None },
                 &chunk,

@@ -26,7 +26,8 @@ struct Member : Rotor<2 * HEAD_TILES> {
     bool normalises_value = has(VALUE_NORM) && value && op.normalises_values;
     float eps = op.eps[normalises_value ? 2 : key];
     u32 pairs = value ? 0 : op.pairs;
-    Base::make({gain || normalises_value, gain, op.frequencies, op.dim, pairs, eps, op.rope_scale}, c.position(row));
+    u32 position = c.position(row) - shared().extents[row].rope_lag;
+    Base::make({gain || normalises_value, gain, op.frequencies, op.dim, pairs, eps, op.rope_scale}, position);
   }
   DEVICE void load() { Base::load(source); }
 };

@@ -11,7 +11,16 @@ struct Factors {
   float own[PADDED_DIM], partner[PADDED_DIM];
 };
 
-DEVICE void find_factors(const Append& p, u32 position, Factors& queries, Factors& keys) {
+// What the frequency of a pair is multiplied by, in the block's row.
+DEVICE u32 rope_position(const Append& p, u32 pair) {
+  if (p.grid_columns == 0) return p.rope_base + blockIdx.x;
+  const u32 cell = u32(p.first_cell) + blockIdx.x;
+  if (pair % 3 == 1 && pair / 3 < p.grid_sections[0]) return p.rope_base + cell / p.grid_columns;
+  if (pair % 3 == 2 && pair / 3 < p.grid_sections[1]) return p.rope_base + cell % p.grid_columns;
+  return p.rope_base;
+}
+
+DEVICE void find_factors(const Append& p, Factors& queries, Factors& keys) {
   for (u32 d = threadIdx.x; d < PADDED_DIM; d += ROW_THREADS) {
     const u32 own = min(d, p.cache.dim - 1);
     const u32 other = partner_of(own, p.pairs);
@@ -20,7 +29,8 @@ DEVICE void find_factors(const Append& p, u32 position, Factors& queries, Factor
                           gain(p.key_gain, other)};
     const float scale = d < 2 * p.pairs ? p.scale : d < p.cache.dim ? 1.f : 0.f;
     float sine, cosine;
-    sin_cos(float(position) * (other != own ? p.frequencies[min(own, other)] : 0.f), sine, cosine);
+    const u32 pair = min(own, other);
+    sin_cos(float(rope_position(p, pair)) * (other != own ? p.frequencies[pair] : 0.f), sine, cosine);
     cosine *= scale;
     sine *= d < p.pairs ? -scale : scale;
     queries.own[d] = gains.x * cosine;
@@ -170,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 6 / LANE_PIECES) appen
   Factors* factors = reinterpret_cast<Factors*>(dynamic_shared());
   const u32 position = p.cache.position + blockIdx.x;
   char* const page = p.cache.pages ? keys_at(p.cache, position, 0) : nullptr;
-  find_factors(p, position, factors[0], factors[1]);
+  find_factors(p, factors[0], factors[1]);
   __syncthreads();
   auto write = [&](auto row) {
     row.write_queries(factors[0]);

@@ -1,4 +1,5 @@
 // Causal attention of a chunk over the paged cache, with an online softmax. It may be WINDOWED, and have SINKS.
+// With a window, the rows of a picture may see each other.
 //
 // A query is one head of one row. The queries that share a key head are numbered row by row, and a block takes
 // BLOCK_QUERIES of them, so its keys and values serve the whole group. Every query meets the pages in order, and a page
@@ -27,9 +28,10 @@ struct Block {
   const u32 first = rank / p.cache.kv_heads * BLOCK_QUERIES;
   const u32 warp_first = first + warp_query();
 
-  // The positions of the block's rows.
+  const bool is_causal = !WINDOWED || p.horizon == 0;
+  // The position of the block's first row, and the end of those that its last row sees.
   const u32 start = p.cache.position + first / group;
-  const u32 end = p.cache.position + min((first + BLOCK_QUERIES - 1) / group + 1, p.rows);
+  const u32 end = is_causal ? p.cache.position + min((first + BLOCK_QUERIES - 1) / group + 1, p.rows) : u32(p.horizon);
   // Where the first page that they see starts. Earlier pages may not exist.
   const u32 begin = WINDOWED ? (start + 1 - min(start + 1, p.window)) / PAGE_POSITIONS * PAGE_POSITIONS : 0;
 
@@ -84,8 +86,10 @@ struct Block {
   // For the page that starts at `position`.
   DEVICE void hide_unseen(Scores& scores, u32 position) const {
     const int ahead = int(p.cache.position - position);
+    // Rows that share a horizon are masked as one row, just before it.
     if (position + PAGE_POSITIONS > start)
-      mask(scores, warp_first, group, ahead, [](int key, int query) { return key > query; });
+      mask(scores, warp_first, is_causal ? group : ~0u, is_causal ? ahead : int(end - 1 - position),
+           [](int key, int query) { return key > query; });
     if (WINDOWED && end - position > p.window)
       mask(scores, warp_first, group, ahead, [&](int key, int query) { return key <= query - int(p.window); });
   }

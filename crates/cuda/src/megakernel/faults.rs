@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use soliton_conformance::{Block, Mixture, Shape};
-use soliton_graph::{Format, Sampling, TokenId};
+use soliton_graph::{Format, TokenId};
 use soliton_plan::{Backend, Counters, DecodeRow, Dispatch, Error, Launch, Mode, PageId, StateId};
 
 use super::Program;
@@ -45,16 +45,7 @@ fn decode(shape: Shape, options: Options, rows: usize, plant: impl Fn(&mut Task)
     program.upload(tasks.into_iter().collect())?;
 
     let pages: Vec<_> = (0..rows).map(PageId::from_index).collect();
-    let row = |pages| DecodeRow {
-        token: TokenId(1),
-        position: 0,
-        settled: 0,
-        pages,
-        state: StateId(0),
-        sampling: Sampling::GREEDY,
-        processors: None,
-        stops: &[],
-    };
+    let row = |pages| DecodeRow::new(TokenId(1), 0, pages, StateId(0));
     let rows: Vec<_> = pages.chunks(1).map(row).collect();
     let launch = Launch { rows: &rows, steps: 3 };
     program.run(&weights, &cache, &launch, None, None, &mut |_| ControlFlow::Continue(()))?;

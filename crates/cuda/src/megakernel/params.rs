@@ -30,6 +30,8 @@ shared_struct! {
         settled: u32,
         /// In `Params::pages`.
         first_page: u32,
+        /// See [`soliton_graph::Pictures::rope_lag`].
+        rope_lag: u32,
     }
 
     struct Row {
@@ -41,6 +43,7 @@ shared_struct! {
         token: u32,
         finished: u32,
         check_count: u32,
+        unused: u32,
         state: u64 as "char*",
         /// In a draft's launch, the rows of the next launch that take its first `check_count` picks.
         checks: u64 as "Row*",

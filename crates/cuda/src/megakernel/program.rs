@@ -319,6 +319,7 @@ impl Program {
                     position: row.position as u32,
                     settled: row.settled as u32,
                     first_page: pages.len() as u32,
+                    rope_lag: row.rope_lag as u32,
                 },
                 first_stop: stops.len() as u32,
                 stops: row.stops.len() as u32,

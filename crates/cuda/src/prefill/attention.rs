@@ -1,7 +1,7 @@
 //! The steps of an attention layer: RoPE with the cache's append, and attention itself.
 //! Their launches are sound for the reasons that [`super::steps`] gives.
 
-use soliton_graph::{AttentionSpec, CacheFormat, Heads, KvLayerId};
+use soliton_graph::{AttentionSpec, CacheFormat, Heads, KvLayerId, RopePosition};
 use soliton_plan::{BufferId, Element, Error, Rope};
 
 use super::kernels::{ROW_THREADS, projections_define};
@@ -174,6 +174,13 @@ impl Pass<'_> {
             query_eps,
             ..Default::default()
         };
+        let RopePosition { base, cell } = self.pictures.rope_position(self.sequence.position - self.sequence.rope_lag);
+        append.rope_base = base as u32;
+        if let Some((grid, cell)) = cell {
+            append.grid_columns = grid.columns as u32;
+            append.grid_sections = grid.sections.map(|count| count as u32);
+            append.first_cell = cell as u64;
+        }
         if let Some(id) = rope.rotary {
             let rotary = &self.program.plan.graph.rotaries()[id.index()];
             append.frequencies = self.weights.frequencies(id);
@@ -196,8 +203,10 @@ impl Pass<'_> {
         let device = &self.program.device;
         let variant = Variant::of(spec, self.program.plan.graph.cache_format());
         let rows = self.rows.len();
+        let position = self.sequence.position;
+        let horizon = Some(self.pictures.horizon(position)).filter(|&end| spec.window.is_some() && end > position + 1);
         // A longer window hides no more, and might not fit the kernel's integers.
-        let context = self.sequence.position + rows;
+        let context = horizon.unwrap_or(position + rows);
         let attend = params::Attend {
             cache: self.paged(Some(spec.layer), spec.heads),
             queries: self.matrix(queries),
@@ -207,6 +216,7 @@ impl Pass<'_> {
             scale: spec.scale,
             window: spec.window.map_or(context, |window| window.min(context)) as u32,
             sms: device.info.sms as u32,
+            horizon: horizon.unwrap_or(0) as u64,
         };
         let block_queries = Tiling::of(device.arch, variant.tiles).queries;
         let blocks = (rows * spec.heads.group()).div_ceil(block_queries) * spec.heads.kv;

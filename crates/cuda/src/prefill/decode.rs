@@ -1,7 +1,7 @@
 //! Decode with the prefill kernels. The megakernel reads host weights in place, so when they cannot be pinned
 //! each token's rows run here as one chunk, and the weights are staged.
 
-use soliton_graph::{Graph, TokenId};
+use soliton_graph::{Graph, Pictures, TokenId};
 use soliton_plan::{Error, Launch, OnStep, Span, Target};
 
 use super::gemm::ROW_MULTIPLE;
@@ -29,6 +29,7 @@ impl Program {
                 .map(|(at, row)| Sequence {
                     rows: at..at + 1,
                     position: row.position + step,
+                    rope_lag: row.rope_lag,
                     pages: row.pages,
                     state: row.state,
                     state_before: launch.state_before(at),
@@ -38,7 +39,13 @@ impl Program {
             let requests =
                 launch.rows.iter().zip(&processors_by_row).map(|(row, processors)| (row.sampling, processors.as_ref()));
             let choices = self.sampler.choices(&requests.collect::<Vec<_>>())?;
-            let input = Input { tokens: &tokens, sequences: &sequences, choices: &choices, finished: choices.len() };
+            let input = Input {
+                tokens: &tokens,
+                pictures: Pictures::default(),
+                sequences: &sequences,
+                choices: &choices,
+                finished: choices.len(),
+            };
             let mut spans = Vec::new();
             let picked = self.run(bound, &input, trace.is_some().then_some(&mut spans), None)?.unpaused();
             let origin = elapsed;

@@ -1,6 +1,6 @@
 //! The head by itself, over rows that a chunk has left in the residual, and the likeliest tokens of its logits.
 
-use soliton_graph::{Sampled, TokenId};
+use soliton_graph::{Pictures, Sampled, TokenId};
 use soliton_plan::{Error, Likeliest, Rows};
 
 use super::params::{self, Matrix};
@@ -18,6 +18,7 @@ impl Program {
             weights: bound.weights,
             jobs: None,
             tokens: &[],
+            pictures: Pictures::default(),
             first,
             rows: 0..tokens.len(),
             sequence: BoundSequence::default(),

@@ -13,6 +13,7 @@ mod linear;
 mod mtp;
 pub mod params;
 mod pause;
+mod pictures;
 mod products;
 mod recurrent;
 mod steps;
@@ -22,7 +23,7 @@ pub mod workspace;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use soliton_graph::{Graph, Sampled, TokenId};
+use soliton_graph::{Graph, Pictures, Sampled, TokenId};
 use soliton_plan::{
     Chunk, Element, Error, Lane, Mailbox, Outputs, PAGE_POSITIONS, PageId, Pause, Progress, Rows, Span, Split, StateId,
     StepKind, Target, Verified,
@@ -104,6 +105,7 @@ struct Sequence<'a> {
     rows: Range<usize>,
     /// Of the first of them.
     position: usize,
+    rope_lag: usize,
     pages: &'a [PageId],
     state: StateId,
     /// The state that it goes on from, if that is not its own.
@@ -114,6 +116,8 @@ struct Sequence<'a> {
 
 struct Input<'a> {
     tokens: &'a [TokenId],
+    /// Only a lone sequence has any.
+    pictures: Pictures<'a>,
     sequences: &'a [Sequence<'a>],
     /// For the last rows.
     choices: &'a [Choice],
@@ -184,18 +188,19 @@ impl Program {
         trace: Option<&mut Vec<Span>>,
         pause: Option<Pause<'_>>,
     ) -> Result<Progress, Error> {
-        let Chunk { tokens, position, pages, state, snapshots, outputs, processors } = *chunk;
+        let Chunk { tokens, position, pages, state, snapshots, pictures, outputs, processors } = *chunk;
         let choices = match outputs {
             Outputs::None | Outputs::Later(_) => vec![],
             Outputs::Sample(sampling) => self.sampler.choices(&[(sampling, processors)])?,
             Outputs::Score(tokens) => tokens.iter().copied().map(Choice::score).collect(),
         };
-        let sequences = [Sequence { rows: 0..tokens.len(), position, pages, state, state_before: None, snapshots }];
+        let sequences =
+            [Sequence { rows: 0..tokens.len(), position, rope_lag: 0, pages, state, state_before: None, snapshots }];
         let finished = if let Outputs::Later(rows) = outputs { rows } else { choices.len() };
         // Staged weights, jobs and a trace's events all last from one step to another.
         let is_plain = bound.weights.host_bytes().is_empty() && bound.mailbox.is_none() && trace.is_none();
         let pause = pause.filter(|pause| is_plain || pause.from > 0);
-        self.run(bound, &Input { tokens, sequences: &sequences, choices: &choices, finished }, trace, pause)
+        self.run(bound, &Input { tokens, pictures, sequences: &sequences, choices: &choices, finished }, trace, pause)
     }
 
     pub fn logits(&self, row: usize) -> Result<Vec<f32>, Error> {
@@ -247,11 +252,13 @@ impl Program {
                 weights: bound.weights,
                 jobs,
                 tokens: input.tokens,
+                pictures: input.pictures,
                 first,
                 rows,
                 sequence,
             };
-            let whole = pass(rows.clone(), BoundSequence::default());
+            let position = input.sequences[0].position + first + rows.start;
+            let whole = pass(rows.clone(), BoundSequence { position, ..Default::default() });
             if let StepKind::Join { job, .. } = step.kind {
                 whole.await_job(job)?;
             }
@@ -295,6 +302,7 @@ impl Program {
         let outputs = input.choices.len();
         assert!(rows <= plan.target.rows && outputs <= rows.min(plan.target.output_rows), "the chunk fits its plan");
         assert!((outputs..=rows).contains(&input.finished), "only the chunk's rows are scored");
+        assert!(!input.pictures.forbid_cut(input.sequences[0].position + rows), "a row sees only pages that exist");
         for step in &plan.steps {
             if let StepKind::Embed { table, .. } = step.kind {
                 let has_kernel = self.kernels.embed.contains_key(&bound.weights.packing(table));
@@ -324,6 +332,7 @@ impl Program {
             }
             sequences.push(BoundSequence {
                 position: sequence.position,
+                rope_lag: sequence.rope_lag,
                 snapshots,
                 page_tables: size_of_val(&*addresses) as u64,
                 table_bytes: (pages * size_of::<u64>()) as u64,

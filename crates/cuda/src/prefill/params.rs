@@ -365,6 +365,8 @@ header_of! {
         window: u32,
         /// Of the device.
         sms: u32,
+        /// If not 0, every row sees the positions before this one. Read only by a kernel that is `WINDOWED`.
+        horizon: u64,
     }
 
     struct Append {
@@ -385,5 +387,10 @@ header_of! {
         pairs: u32,
         key_column: u32,
         value_column: u32,
+        /// The first row's [`soliton_graph::RopePosition`]. Rows that are in no grid have 0 columns.
+        rope_base: u32,
+        grid_columns: u32,
+        grid_sections: [u32; 2],
+        first_cell: u64,
     }
 }

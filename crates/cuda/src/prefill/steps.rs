@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use soliton_graph::blocks::RmsNorm;
-use soliton_graph::{Activation, TokenId, WeightId};
+use soliton_graph::{Activation, Pictures, TokenId, WeightId};
 use soliton_plan::{
     AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Columns, Combine, Error, Queries, SEGMENT, Step, StepKind,
 };
@@ -25,6 +25,8 @@ use crate::sampling::{Choice, Picked};
 pub struct BoundSequence {
     /// Of the first row.
     pub position: usize,
+    /// A decoded row has this in place of its sequence's pictures.
+    pub rope_lag: usize,
     /// One for each cache group, end to end.
     pub page_tables: u64,
     pub table_bytes: u64,
@@ -98,11 +100,13 @@ pub struct Pass<'a> {
     pub jobs: Option<Jobs<'a>>,
     /// The whole run's.
     pub tokens: &'a [TokenId],
+    /// A prompt's.
+    pub pictures: Pictures<'a>,
     /// The row of the run that is row 0 of the step's buffers.
     pub first: usize,
     /// The rows of the step's buffers to work on.
     pub rows: Range<usize>,
-    /// Of those rows, if the step [`is_per_sequence`].
+    /// Of those rows, if the step [`is_per_sequence`] or they are a prompt's.
     pub sequence: BoundSequence,
 }
 
@@ -111,7 +115,8 @@ impl Pass<'_> {
         match step.kind {
             StepKind::Embed { table, scale, residual, next: None } => {
                 self.embed(workspace, table, residual)?;
-                self.rescale(residual, scale, None)
+                self.rescale(residual, scale, None)?;
+                if table == self.program.plan.graph.embedding_table() { self.place_pictures(residual) } else { Ok(()) }
             }
             StepKind::Norm { residual, norm, out } => self.norm(residual, norm, out),
             StepKind::Linear(ref linear) => self.linear(workspace, linear, step.slot),
@@ -121,9 +126,9 @@ impl Pass<'_> {
             StepKind::Route(ref route) => self.route(route),
             StepKind::Routed(ref routed) => self.routed(workspace, routed, step.slot),
             StepKind::Combine(ref combine @ Combine { next: None, .. }) => self.combine(combine),
-            StepKind::Rope { ref rope, queries } => self.append(rope, queries),
+            StepKind::Rope { ref rope, queries } => self.by_runs(|run| run.append(rope, queries)),
             StepKind::Attend(Attend { spec, queries: Queries::Ready(queries), out: AttendOut::Whole(out) }) => {
-                self.attend(spec, queries, out)
+                self.by_runs(|run| run.attend(spec, queries, out))
             }
             StepKind::Conv { recurrence, shape, taps, input, out } => self.conv(recurrence, shape, taps, input, out),
             StepKind::Delta(ref delta) => self.delta(delta, workspace.tile.address()),

@@ -27,7 +27,7 @@ impl Memory {
         for position in (first..=end).step_by(PAGE_POSITIONS).filter(|_| !is_scoring) {
             let mut state = None;
             if slot.cuts.contains(&position) {
-                let found = self.prefixes.find(&slot.history.tokens()[..position]);
+                let found = self.prefixes.find(slot.history.blocks(position));
                 let node = found.get(position / PAGE_POSITIONS - 1);
                 if node.and_then(|&node| self.prefixes.use_snapshot(node)).is_none() {
                     let is_full = self.prefixes.snapshots() + states.due.len() >= self.fit.cached_states;

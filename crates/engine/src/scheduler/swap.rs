@@ -114,15 +114,7 @@ impl<B: Backend> Scheduler<B> {
         self.memory.extend(&mut self.runner, slot, rows, 0)?;
         let tokens: Vec<_> = (0..rows).map(|position| TokenId::from_index(position % vocab)).collect();
         let (state, outputs) = (slot.states.as_ref().map_or(StateId(0), |s| s.live), Outputs::Sample(Sampling::GREEDY));
-        let chunk = Chunk {
-            snapshots: &[],
-            tokens: &tokens,
-            position: 0,
-            pages: slot.tables.entries(),
-            state,
-            outputs,
-            processors: None,
-        };
+        let chunk = Chunk::first(&tokens, slot.tables.entries(), state, outputs);
         let results = self.runner.prefill(&chunk, slot.states.as_ref().and_then(States::backup))?;
         if results[0].logprob.is_finite() { Ok(()) } else { Err(Error::not_finite(rows - 1)) }
     }

@@ -24,6 +24,7 @@ mod batching;
 mod fairness;
 mod memory;
 mod mtp;
+mod pictures;
 mod prefixes;
 mod processors;
 mod quirky;

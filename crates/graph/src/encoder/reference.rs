@@ -33,7 +33,7 @@ pub fn encode(graph: &Graph, source: &dyn TensorSource, samples: &[Sample]) -> R
                 Op::Activate { x, function } => rows(x, &|x| x.iter().map(|&x| function.apply(x)).collect()),
                 Op::Rope { x, head_dim, rotary } => {
                     let rotary = &graph.rotaries()[rotary.index()];
-                    of(x).iter().enumerate().map(|(position, x)| rope(x, head_dim, rotary, position)).collect()
+                    of(x).iter().enumerate().map(|(position, x)| rope(x, head_dim, rotary, |_| position)).collect()
                 }
                 Op::Attention {
                     q,

@@ -1,21 +1,15 @@
 //! Rule 5 for the cache: a launch may not append where it reads ahead.
 
 use soliton_conformance::Shape;
-use soliton_graph::{Sampling, TokenId};
+use soliton_graph::TokenId;
 use soliton_plan::{DecodeRow, Launch, PageId, PlanError, StateId};
 
 /// The page that is refused, if any. Each row is its position, its first appended position and its page table.
 fn refused(window: Option<usize>, steps: usize, rows: &[(usize, usize, &[u32])]) -> Option<u32> {
     let tables: Vec<Vec<_>> = rows.iter().map(|(.., pages)| pages.iter().copied().map(PageId).collect()).collect();
     let row = |index: usize| DecodeRow {
-        token: TokenId(0),
-        position: rows[index].0,
         settled: rows[index].1,
-        pages: &tables[index],
-        state: StateId(0),
-        sampling: Sampling::GREEDY,
-        processors: None,
-        stops: &[],
+        ..DecodeRow::new(TokenId(0), rows[index].0, &tables[index], StateId(0))
     };
     let rows: Vec<_> = (0..rows.len()).map(row).collect();
     match (Launch { rows: &rows, steps }).verify_pages(&Shape { window, ..Shape::small() }.model().graph) {

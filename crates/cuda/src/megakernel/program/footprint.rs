@@ -80,14 +80,9 @@ impl Bench {
         self.program.upload([task].into_iter().collect())?;
         let processors = footprint::processors();
         let row = |row: usize| DecodeRow {
-            token: TokenId::from_index(row + 1),
-            position: POSITION,
-            settled: POSITION,
-            pages: &self.tables[row],
-            state: StateId::from_index(row),
             sampling: SAMPLING,
             processors: Some(&processors),
-            stops: &[],
+            ..DecodeRow::new(TokenId::from_index(row + 1), POSITION, &self.tables[row], StateId::from_index(row))
         };
         let rows: Vec<_> = (0..self.tables.len()).map(row).collect();
         let launch = Launch { rows: &rows, steps: 1 };
