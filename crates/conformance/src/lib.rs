@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod accuracy;
+mod adapters;
 mod bits;
 mod cases;
 pub mod encoders;
@@ -35,6 +36,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use soliton_plan::Backend;
 
 pub use accuracy::check_model;
+pub use adapters::random_lora;
 pub use bits::{Fingerprint, check_batch, fingerprint, fingerprint_with};
 pub use experts::{Mixture, SharedExpert};
 pub use launch::dropped_signal;

@@ -61,6 +61,7 @@ impl Numerics {
             expert_slots: 1,
             fold_experts: false,
             draft: None,
+            adapted: false,
             stage: false,
             split: Split::Off,
             workers: None,
@@ -97,6 +98,7 @@ fn check(numerics: Numerics, shape: &Shape, by: f32) -> usize {
     let sequence = Sequence {
         snapshots: vec![],
         pictures: vec![],
+        lora: None,
         tokens: tokens.map(TokenId::from_index).collect(),
         position: 0,
         decoded: (PREFILLED..PREFILLED + DECODED).collect(),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use soliton_graph::sampling::logprob;
 use soliton_graph::{CacheFormat, Evaluator, Graph, Op, Pictures, Sampled, TensorSource, TokenId};
@@ -170,10 +171,12 @@ impl<'a> Reference<'a> {
     /// Catches up with a sequence, as far as the logits that follow position `last`. It never goes back.
     pub fn at(&mut self, sequence: &Sequence, last: usize) -> &mut Self {
         self.evaluator.pictures.clone_from(&sequence.pictures);
+        self.evaluator.lora = sequence.lora.as_ref().map(|(lora, _)| Arc::clone(lora));
         while self.fed <= last {
             let together = self.fed..Pictures(&sequence.pictures).horizon(self.fed);
             let target =
                 if sequence.decoded.contains(&self.fed) { self.numerics.decode } else { self.numerics.prefill };
+            let target = target.adapted_if(sequence.lora.is_some());
             if self.fed == last && self.held.graph.expert_stacks().next().is_some() {
                 self.last_step = Some((self.evaluator.clone(), sequence.tokens[last], target));
             }

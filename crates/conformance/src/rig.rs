@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use soliton_graph::random::hash;
 use soliton_graph::{
-    CacheGroup, LogitsProcessors, Pictures, Placed, Sampled, Sampling, SourceError, Tensor, TensorSource, TokenId,
-    WeightSpec,
+    CacheGroup, LogitsProcessors, Lora, Pictures, Placed, Sampled, Sampling, SourceError, Tensor, TensorSource,
+    TokenId, WeightSpec,
 };
 use soliton_plan::{
-    Backend, Bindings, Chunk, DecodeRow, Drafts, Error, Launch, Mode, OnStep, Outputs, PAGE_POSITIONS, PageId, Split,
-    StateId, Target, Verified, wavefront_cut,
+    Backend, Bindings, Chunk, DecodeRow, Drafts, Error, Launch, LoadedLora, Mode, OnStep, Outputs, PAGE_POSITIONS,
+    PageId, Split, StateId, Target, Verified, wavefront_cut,
 };
 
 use crate::helper::Helper;
@@ -26,6 +27,8 @@ pub struct Sequence {
     /// The prompt, the token that the first decode step is fed, and then each pick.
     pub tokens: Vec<TokenId>,
     pub pictures: Vec<Placed>,
+    /// For the reference, and for the back end.
+    pub lora: Option<(Arc<Lora>, LoadedLora)>,
     /// How many of the tokens are in the cache.
     pub position: usize,
     /// The positions that decode computed. The others had prefill's arithmetic.
@@ -57,6 +60,10 @@ impl Sequence {
         }
     }
 
+    fn loaded_lora(&self) -> Option<&LoadedLora> {
+        self.lora.as_ref().map(|(_, loaded)| loaded)
+    }
+
     pub fn row(&self) -> DecodeRow<'_> {
         let Self { position, state, sampling, .. } = *self;
         let token = self.tokens[position];
@@ -65,6 +72,7 @@ impl Sequence {
             position,
             settled: position,
             rope_lag: Pictures(&self.pictures).rope_lag(position),
+            lora: self.loaded_lora(),
             pages: &self.pages,
             state,
             sampling,
@@ -157,6 +165,7 @@ impl<'a, B: Backend> Rig<'a, B> {
         Ok(Sequence {
             tokens,
             pictures: vec![],
+            lora: None,
             position: 0,
             decoded: BTreeSet::new(),
             pages,
@@ -218,10 +227,11 @@ impl<'a, B: Backend> Rig<'a, B> {
         let reached = sequence.snapshots.iter().filter(|(at, _)| (position + 1..=position + rows).contains(at));
         let snapshots = &reached.copied().collect::<Vec<_>>();
         let (pages, state) = (&sequence.pages, sequence.state);
-        let pictures = Pictures(&sequence.pictures);
-        let work = Chunk { tokens, position, pages, state, snapshots, pictures, outputs, processors };
+        let (pictures, lora) = (Pictures(&sequence.pictures), sequence.loaded_lora());
+        let work = Chunk { tokens, position, pages, state, snapshots, pictures, lora, outputs, processors };
         let mode = Mode::Prefill { rows: chunk };
-        let results = self.run(mode, position, rows, |backend, bindings| backend.prefill(bindings, &work))?;
+        let results =
+            self.run((mode, lora.is_some()), position, rows, |backend, bindings| backend.prefill(bindings, &work))?;
         ensure!(results.len() == outputs.rows(), "prefill gave {} results for {} rows", results.len(), outputs.rows());
         self.in_vocabulary(&results)?;
         sequence.position += rows;
@@ -231,7 +241,9 @@ impl<'a, B: Backend> Rig<'a, B> {
 
     pub fn launch_with(&mut self, rows: &[DecodeRow], steps: usize, on_step: OnStep) -> Result<(), Error> {
         let (mode, launch) = (Mode::Decode { rows: rows.len() }, Launch { rows, steps });
-        self.run(mode, 0, rows.len(), |backend, bindings| backend.decode(bindings, &launch, on_step))
+        self.run((mode, rows.iter().any(|row| row.lora.is_some())), 0, rows.len(), |backend, bindings| {
+            backend.decode(bindings, &launch, on_step)
+        })
     }
 
     /// The picks of one launch, as `[step][row]`.
@@ -295,7 +307,9 @@ impl<'a, B: Backend> Rig<'a, B> {
     ) -> Result<Vec<(TokenId, Sampled)>, Error> {
         let drafts = Drafts { program, launch, checks };
         let mode = Mode::Decode { rows: rows.len() };
-        self.run(mode, 0, rows.len(), |backend, bindings| backend.check_drafts(drafts, bindings, rows))
+        self.run((mode, rows.iter().any(|row| row.lora.is_some())), 0, rows.len(), |backend, bindings| {
+            backend.check_drafts(drafts, bindings, rows)
+        })
     }
 
     /// An output row's logits, from the latest run.
@@ -327,7 +341,7 @@ impl<'a, B: Backend> Rig<'a, B> {
     /// Does `work` with the program for `rows` rows from `position`, while the helper, if any, serves its jobs.
     fn run<T>(
         &mut self,
-        mode: Mode,
+        (mode, adapted): (Mode, bool),
         position: usize,
         rows: usize,
         work: impl FnOnce(&mut B, Bindings<'_, B>) -> Result<T, Error>,
@@ -337,11 +351,13 @@ impl<'a, B: Backend> Rig<'a, B> {
             Split::Wavefront if !cuttable => Split::Plain,
             split => split,
         };
-        let target = *self.latest.insert(Target { split, ..self.backend.target(&self.model.graph, mode) });
+        let target =
+            *self.latest.insert(Target { split, ..self.backend.target(&self.model.graph, mode).adapted_if(adapted) });
         let (plan, program) = match self.programs.entry(target) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let plan = self.backend.plan_split(&self.model.graph, mode, split)?;
+                let plan =
+                    soliton_plan::compile(&self.model.graph, target, |plan, step| self.backend.tiles(plan, step))?;
                 entry.insert((plan.clone(), self.backend.prepare(plan, &self.weights)?))
             }
         };

@@ -6,14 +6,15 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
+use soliton_graph::{Graph, Lora, Sampled, TensorSource, TokenId};
 use soliton_plan::{
-    Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Error, Mailbox, Mode, OnStep,
-    Outputs, Plan, StateId, Step, Target, Tile, Verified, compile,
+    Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Error, LoadedLora, Mailbox,
+    Mode, OnStep, Outputs, Plan, StateId, Step, Target, Tile, Verified, compile,
 };
 
 use crate::error::misuse;
 use crate::input::Input;
+use crate::kernels::lora::Adapter;
 use crate::kernels::quant::Bands;
 use crate::kernels::{Want, Workspace, bandwidth};
 use crate::launch::Launch;
@@ -157,6 +158,14 @@ impl Backend for Cpu {
         Weights::load(graph, source, &mut self.pool)
     }
 
+    fn lora_bytes(&self, _: &Graph, lora: &Lora) -> u64 {
+        Adapter::bytes(lora) as u64
+    }
+
+    fn load_lora(&mut self, _: &Graph, lora: &Lora) -> Result<LoadedLora, Error> {
+        Adapter::new(lora).map(LoadedLora::new)
+    }
+
     fn page_bytes(&self, graph: &Graph) -> u64 {
         Cache::new(graph).page_bytes() as u64
     }
@@ -186,9 +195,9 @@ impl Backend for Cpu {
     }
 
     fn prepare(&mut self, plan: Verified, _: &Weights) -> Result<Program, Error> {
-        let Target { decode, rows, split, draft, .. } = plan.target;
+        let Target { decode, rows, split, draft, adapted, .. } = plan.target;
         let mode = if decode { Mode::Decode { rows } } else { Mode::Prefill { rows } };
-        if plan.target != (Target { split, draft, ..self.target(&plan.graph, mode) }) {
+        if plan.target != (Target { split, draft, adapted, ..self.target(&plan.graph, mode) }) {
             return Err(misuse(format!("the plan was not compiled for {}", self.name())));
         }
         Program::new(plan)
@@ -205,6 +214,7 @@ impl Backend for Cpu {
     fn prefill(&mut self, bindings: Bindings<'_, Self>, chunk: &Chunk<'_>) -> Result<Vec<Sampled>, Error> {
         let input = |(position, &token)| Input {
             pictures: chunk.pictures,
+            lora: chunk.lora.map(LoadedLora::get),
             ..Input::new(token, position, chunk.pages, chunk.state)
         };
         let mut inputs: Vec<_> = (chunk.position..).zip(chunk.tokens).map(input).collect();
@@ -235,8 +245,9 @@ impl Backend for Cpu {
     ) -> Result<(), Error> {
         work.verify_pages(&bindings.program.plan.graph)?;
         let mut launch = Launch::new(self, bindings, true)?;
-        let input = |(row, &DecodeRow { token, position, rope_lag, pages, state, .. })| Input {
+        let input = |(row, &DecodeRow { token, position, rope_lag, lora, pages, state, .. })| Input {
             rope_lag,
+            lora: lora.map(LoadedLora::get),
             before: work.state_before(row),
             ..Input::new(token, position, pages, state)
         };

@@ -3,6 +3,8 @@
 use soliton_graph::{Pictures, RopePosition, TokenId};
 use soliton_plan::{PageId, StateId};
 
+use crate::kernels::lora::Adapter;
+
 /// One row of a run.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
@@ -11,6 +13,7 @@ pub struct Input<'a> {
     /// A prompt's row has its sequence's pictures, and a decoded one only their [lag](Pictures::rope_lag).
     pub pictures: Pictures<'a>,
     pub rope_lag: usize,
+    pub lora: Option<&'a Adapter>,
     pub pages: &'a [PageId],
     pub state: StateId,
     /// The state that it goes on from, if that is not its own.
@@ -21,7 +24,17 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn new(token: TokenId, position: usize, pages: &'a [PageId], state: StateId) -> Self {
-        Self { token, position, pictures: Pictures::default(), rope_lag: 0, pages, state, before: None, snapshot: None }
+        Self {
+            token,
+            position,
+            pictures: Pictures::default(),
+            rope_lag: 0,
+            lora: None,
+            pages,
+            state,
+            before: None,
+            snapshot: None,
+        }
     }
 
     pub fn rope_position(&self) -> RopePosition {

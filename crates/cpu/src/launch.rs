@@ -73,6 +73,9 @@ impl<'a> Launch<'a> {
         if inputs.len() > plan.target.rows || outputs.len() > plan.target.output_rows.min(inputs.len()) {
             return Err(misuse(format!("{} rows with {} outputs do not fit the plan", inputs.len(), outputs.len())));
         }
+        if !plan.target.adapted && plan.target.draft.is_none() && inputs.iter().any(|input| input.lora.is_some()) {
+            return Err(misuse("a row has an adapter, and the plan has no steps for one".to_owned()));
+        }
         let head_only = self.head_only;
         let exchange = if head_only { None } else { exchange(plan, self.bindings.mailbox, inputs)? };
         let (weights, cache) = (self.bindings.weights, &*self.bindings.cache);

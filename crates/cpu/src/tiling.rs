@@ -44,6 +44,7 @@ pub fn target(mode: Mode, workers: usize) -> Target {
         expert_slots: if decode { TASKS_PER_WORKER * workers } else { 2 * TASKS_PER_WORKER * workers },
         fold_experts: false,
         draft: None,
+        adapted: false,
         stage: false,
         split: Split::Off,
         workers: Some(workers),
@@ -84,6 +85,7 @@ pub fn tiles(plan: &Plan, step: &Step, workers: usize) -> Vec<Tile> {
         StepKind::Pick { .. } => by_rows(workers),
         StepKind::Embed { .. }
         | StepKind::Norm { .. }
+        | StepKind::Shrink(_)
         | StepKind::Glu { .. }
         | StepKind::AddBranch(_)
         | StepKind::Route(_)

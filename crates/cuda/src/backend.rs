@@ -4,16 +4,17 @@ use std::env;
 use std::sync::Arc;
 use std::time::Duration;
 
-use soliton_graph::{Graph, Sampled, TensorSource, TokenId};
+use soliton_graph::{Graph, Lora, Sampled, TensorSource, TokenId};
 use soliton_plan::{
     Arithmetic, Backend, Bindings, Builder, Built, Chunk, Counters, DecodeRow, Dispatch, Drafts, Error, Launch,
-    Likeliest, Mailbox, Mode, OnStep, Pause, Plan, Progress, Runtime, Span, StateId, Step, Target, Tile, Verified,
-    compile,
+    Likeliest, LoadedLora, Mailbox, Mode, OnStep, Pause, Plan, Progress, Runtime, Span, StateId, Step, Target, Tile,
+    Verified, compile,
 };
 
 use crate::cache::{self, Cache};
 use crate::device::Device;
 use crate::ffi::nvrtc::Nvrtc;
+use crate::lora::Adapter;
 use crate::memory::HostBuffer;
 use crate::prefill::Bound;
 use crate::weights::{self, Weights};
@@ -213,6 +214,14 @@ impl Backend for Cuda {
         let weights = Weights::load(&self.device, graph, source, &self.options)?;
         self.staged_decode |= !weights.is_mapped();
         Ok(weights)
+    }
+
+    fn lora_bytes(&self, graph: &Graph, lora: &Lora) -> u64 {
+        Adapter::bytes(graph, lora) as u64
+    }
+
+    fn load_lora(&mut self, graph: &Graph, lora: &Lora) -> Result<LoadedLora, Error> {
+        Adapter::load(&self.device, graph, lora).map(LoadedLora::new)
     }
 
     fn page_bytes(&self, graph: &Graph) -> u64 {

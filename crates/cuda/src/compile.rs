@@ -21,6 +21,7 @@ const GENERATED: &[(&str, Generator)] = &[
     ("generated/activation.cuh", activation::header),
     ("generated/cache.cuh", cache::header),
     ("generated/encode.cuh", encode::params::header),
+    ("generated/lora.cuh", crate::lora::header),
     ("generated/params.cuh", megakernel::params::header),
     ("generated/prefill.cuh", prefill::params::header),
     ("generated/sampling.cuh", sampling::header),

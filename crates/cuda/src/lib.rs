@@ -14,6 +14,7 @@ mod device;
 mod encode;
 mod ffi;
 mod function;
+mod lora;
 mod megakernel;
 mod memory;
 mod modules;

@@ -78,7 +78,7 @@ fn all_pass(group: &str, outcomes: impl IntoIterator<Item = soliton_conformance:
 // `bits` holds the cases for any chunk size, and for a row alone, among 8 and among 32.
 conformance!(soliton_conformance::names();
     blocks formats widths heads groups pages rows launch score sampling bits quantised recurrent mtp offloaded
-    equations windows sinks large_heads q8 combined experts pictures);
+    equations windows sinks large_heads q8 combined experts pictures adapters);
 
 /// Decode then runs on the prefill kernels.
 #[test]

@@ -1,10 +1,12 @@
 //! The handle to an engine's thread. It is the same type for every back end.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use soliton_graph::{Format, Graph, TensorSource, TokenId};
+use soliton_graph::{Format, Graph, Lora, MAX_LORA_RANK, TensorSource, TokenId};
 use soliton_plan::{Backend, Runtime};
 
 use crate::history::History;
@@ -13,9 +15,12 @@ use crate::runner::Runner;
 use crate::scheduler::{Scheduler, Swap, check_embedding, with_mtp_of};
 use crate::status::Status;
 use crate::{
-    Ahead, Error, Fit, Generation, GuessHead, Placement, Request, Sequence, Settings, SplitSettings, Stats, Trace,
-    draft_bytes, place,
+    Adapter, Ahead, Error, Fit, Generation, GuessHead, Placement, Request, Sequence, Settings, SplitSettings, Stats,
+    Trace, draft_bytes, place,
 };
+
+/// How often a caller asks whether programs are still being built.
+const BUILD_POLL: Duration = Duration::from_millis(5);
 
 /// Obeyed in order, between launches.
 pub(crate) enum Command {
@@ -32,6 +37,8 @@ pub(crate) enum Command {
     PrepareSpeculation(flume::Sender<Result<(), Error>>),
     Swap(Swap),
     Draft(Engine),
+    LoadAdapter(Lora, flume::Sender<Result<Adapter, Error>>),
+    IsBuilding(flume::Sender<bool>),
     FixDraftTokens(Option<usize>),
     FixGuessHead(Option<GuessHead>),
     InjectLoss,
@@ -53,6 +60,8 @@ struct Shared {
     fit: Fit,
     placement: Placement,
     next_sequence: AtomicU64,
+    /// See [`Adapter::belongs_to`].
+    owner: Arc<()>,
 }
 
 struct Joined(Option<JoinHandle<()>>);
@@ -105,6 +114,7 @@ impl Engine {
             (settings.host_memory.is_none() && fit.footprint.offloaded > 0).then(|| settings.applied_to(&graph));
         let (runner, status) =
             (Runner::load(backend, &placement, whole, source, settings, split, fit)?, Arc::default());
+        let owner = Arc::clone(&runner.adapters.owner);
         let scheduler = Scheduler::new(runner, fit, settings, Arc::clone(&status));
         fit.announce(settings);
         let (commands, inbox) = flume::unbounded();
@@ -114,7 +124,18 @@ impl Engine {
             .spawn(move || scheduler.serve(&Inbox(inbox, watched).0))
             .map_err(|error| Error::Device(format!("cannot start the engine's thread: {error}")))?;
         let (_thread, next_sequence) = (Joined(Some(thread)), AtomicU64::new(0));
-        Ok(Self(Arc::new(Shared { commands, _thread, device, graph, formats, status, fit, placement, next_sequence })))
+        Ok(Self(Arc::new(Shared {
+            commands,
+            _thread,
+            device,
+            graph,
+            formats,
+            status,
+            fit,
+            placement,
+            next_sequence,
+            owner,
+        })))
     }
 
     pub fn device(&self) -> &str {
@@ -213,12 +234,48 @@ impl Engine {
         let Runtime { held, later } = backend.runtime();
         let memory_cap = Some(draft_bytes(&backend, &graph, source, settings)?.saturating_add(held + later));
         // It can use all of its memory for earlier prompts, since nothing else can.
-        let settings =
-            Settings { memory_cap, host_memory: None, prefix_cache: Some(u64::MAX), max_batch: 16, ..*settings };
+        let settings = Settings {
+            memory_cap,
+            host_memory: None,
+            adapter_bytes: 0,
+            prefix_cache: Some(u64::MAX),
+            max_batch: 16,
+            ..*settings
+        };
         let draft = Self::start(backend, graph, source, &Settings { ahead: Ahead::Everything, ..settings })?;
         draft.warm_up()?;
         self.send(Command::Draft(draft));
         self.prepare_speculation()
+    }
+
+    /// Loads an adapter for [`Sequence::set_adapter`]. The first waits for the programs that adapters need, while
+    /// requests go on.
+    pub fn load_adapter(&self, lora: Lora) -> Result<Adapter, Error> {
+        let graph = &self.0.graph;
+        let adaptable: HashSet<_> = graph.adaptable_weights().collect();
+        for (weight, factors) in &lora.0 {
+            let spec = graph.weight(*weight);
+            let problem = if !adaptable.contains(weight) {
+                format!("it adapts {}, which only a merged one can", spec.name)
+            } else if factors.rank > MAX_LORA_RANK {
+                format!("its rank is {}, and only a merged one can have more than {MAX_LORA_RANK}", factors.rank)
+            } else {
+                assert_eq!([factors.rows(), factors.columns()], [spec.rows, spec.columns], "{}", spec.name);
+                continue;
+            };
+            return Err(Error::Model(format!(
+                "the adapter cannot be one of several: {problem}; give it as --adapter DIR"
+            )));
+        }
+        let adapter = self.ask(|reply| Command::LoadAdapter(lora, reply))??;
+        while self.ask(Command::IsBuilding)? {
+            thread::sleep(BUILD_POLL);
+        }
+        Ok(adapter)
+    }
+
+    pub(crate) fn owns(&self, adapter: &Adapter) -> bool {
+        adapter.belongs_to(&self.0.owner)
     }
 
     /// Makes each step verify this many draft tokens for each sequence, whether or not they pay, to time or test such

@@ -149,6 +149,7 @@ struct Needs {
     /// How many recurrent states one sequence has.
     states: usize,
     draft: u64,
+    adapters: u64,
 }
 
 impl Needs {
@@ -172,6 +173,10 @@ impl Needs {
                 }
             }
             scratch += largest;
+            if settings.adapter_bytes > 0 {
+                let adapted = Target { workers: None, ..target.adapted_if(true) };
+                scratch += compile(graph, adapted, |_, _| Vec::new())?.scratch_bytes as u64;
+            }
         }
         for target in draft_targets(backend, graph) {
             scratch += compile(graph, Target { workers: None, ..target }, |_, _| Vec::new())?.scratch_bytes as u64;
@@ -185,7 +190,8 @@ impl Needs {
         let helped = is_helped(graph, false) || is_helped(graph, true);
         let states = if footprint.state == 0 { 0 } else { states::per_sequence(helped) };
         let states = states + if graph.has_mtp() { RESERVED_STATES } else { 0 };
-        Ok(Self { footprint, chunk, weights, scratch, overhead, states, draft: settings.draft_bytes })
+        let (draft, adapters) = (settings.draft_bytes, settings.adapter_bytes);
+        Ok(Self { footprint, chunk, weights, scratch, overhead, states, draft, adapters })
     }
 
     fn cache_bytes(&self, positions: usize) -> u64 {
@@ -197,7 +203,7 @@ impl Needs {
     }
 
     fn total(&self) -> u64 {
-        self.weights + self.scratch + self.overhead + self.state_bytes() + self.draft
+        self.weights + self.scratch + self.overhead + self.state_bytes() + self.draft + self.adapters
     }
 }
 
@@ -328,6 +334,7 @@ fn refusal(device: &str, budget: Budget, needs: &Needs, positions: usize, fittin
         (needs.scratch + needs.overhead, "of scratch"),
         (needs.state_bytes(), "of recurrent states"),
         (needs.draft, "for the draft model"),
+        (needs.adapters, "for adapters"),
         (runtime, "for the driver and libraries"),
     ];
     let parts = parts.iter().filter(|part| part.0 > 0).map(|(bytes, what)| format!("{} {what}, ", size(*bytes)));

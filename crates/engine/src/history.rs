@@ -1,10 +1,11 @@
-//! A sequence's tokens and pictures, which are all that it takes to compute its bits again.
+//! A sequence's tokens, pictures and adapter, which are all that it takes to compute its bits again.
 
 use std::ops::Range;
 
 use soliton_graph::{Pictures, Placed, TokenId};
 use soliton_plan::PAGE_POSITIONS;
 
+use crate::Adapter;
 use crate::prefix::Block;
 
 /// Which kernels compute a token's row. The two differ in their last bits, so a token keeps its own for life.
@@ -20,6 +21,7 @@ pub(crate) struct History {
     tokens: Vec<TokenId>,
     arithmetic: Vec<Arithmetic>,
     pictures: Vec<Placed>,
+    pub adapter: Option<Adapter>,
 }
 
 impl History {
@@ -31,11 +33,19 @@ impl History {
         Pictures(&self.pictures)
     }
 
+    fn adapter_id(&self) -> Option<u64> {
+        self.adapter.as_ref().map(Adapter::id)
+    }
+
     /// All that the rows of a full page depend on, besides the pages before it.
     pub fn block(&self, index: usize) -> Block {
         let positions = index * PAGE_POSITIONS..(index + 1) * PAGE_POSITIONS;
         let pictures = self.pictures().among(positions.clone()).iter().map(|placed| (placed.start, placed.picture.key));
-        Block { pictures: pictures.collect(), tokens: self.tokens[positions].try_into().expect("the range is a page") }
+        Block {
+            adapter: self.adapter_id(),
+            pictures: pictures.collect(),
+            tokens: self.tokens[positions].try_into().expect("the range is a page"),
+        }
     }
 
     /// The full pages before `end`.
@@ -84,6 +94,9 @@ impl History {
     }
 
     pub fn common_prefix(&self, other: &Self) -> usize {
+        if self.adapter_id() != other.adapter_id() {
+            return 0;
+        }
         let same = |&at: &usize| self.tokens[at] == other.tokens[at] && self.arithmetic[at] == other.arithmetic[at];
         let shared = self.pictures.iter().zip(&other.pictures).take_while(|(ours, theirs)| ours == theirs).count();
         let next_picture = |history: &Self| history.pictures.get(shared).map_or(history.len(), |placed| placed.start);

@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod batcher;
 mod engine;
 mod error;
@@ -36,6 +37,7 @@ mod status;
 mod tables;
 mod trace;
 
+pub use adapter::Adapter;
 pub use batcher::{Batcher, Pending};
 pub use engine::{Engine, Hold};
 pub use error::Error;

@@ -49,6 +49,10 @@ impl<P: Send + 'static> Orders<P> {
         self.pending.iter().any(|order| order.target == target)
     }
 
+    pub fn is_building(&self) -> bool {
+        self.pending.iter().any(|order| !order.thread.is_finished())
+    }
+
     pub fn place(&mut self, builder: &Builder<P>, target: Target, urgency: Urgency) -> Result<(), Error> {
         let earlier = match urgency {
             Urgency::Needed => 0,

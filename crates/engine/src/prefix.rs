@@ -16,6 +16,7 @@ pub(crate) struct Block {
     pub tokens: [TokenId; PAGE_POSITIONS],
     /// The start and the key of each picture that has rows in it.
     pub pictures: Vec<(usize, [u8; 32])>,
+    pub adapter: Option<u64>,
 }
 
 type Key = (Option<NodeId>, Block);

@@ -11,17 +11,18 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use soliton_graph::{Graph, Sampled, SourceFile, TensorSource, TokenId};
+use soliton_graph::{Graph, Lora, Sampled, SourceFile, TensorSource, TokenId};
 use soliton_plan::{
-    Backend, Bindings, Builder, Chunk, Launch, Likeliest, Mailbox, Mode, OnStep, Pause, Progress, Split, StateId,
-    Target, Verified,
+    Backend, Bindings, Builder, Chunk, DecodeRow, Launch, Likeliest, Mailbox, Mode, OnStep, Pause, Progress, Split,
+    StateId, Target, Verified,
 };
 
+use crate::adapter::Adapters;
 use crate::helper::Supervisor;
 use crate::orders::Orders;
 use crate::programs::is_helped;
 use crate::states::Backup;
-use crate::{Error, Fit, Placement, Settings, SplitSettings, Stats, Trace, Wavefront};
+use crate::{Adapter, Ahead, Error, Fit, Placement, Settings, SplitSettings, Stats, Trace, Wavefront};
 
 /// Bytes a second, until a step has been timed. Too low a figure costs only one short launch.
 const ASSUMED_BANDWIDTH: f64 = 20e9;
@@ -72,6 +73,8 @@ pub(crate) struct Runner<B: Backend> {
     builder: Builder<B::Program>,
     /// That of [`Self::whole`].
     whole_builder: Option<Builder<B::Program>>,
+    pub adapters: Adapters,
+    ahead: Ahead,
     cache: B::Cache,
     weights: Option<Weights<B>>,
     pub backend: B,
@@ -112,6 +115,8 @@ impl<B: Backend> Runner<B> {
             failed: HashSet::new(),
             builder: backend.builder(&placement.graph, &placement.source(source))?,
             whole_builder: whole.as_ref().map(|graph| backend.builder(graph, source)).transpose()?,
+            adapters: Adapters::new(settings),
+            ahead: settings.ahead,
             cache: backend.new_cache(&placement.graph)?,
             weights: None,
             backend,
@@ -198,6 +203,18 @@ impl<B: Backend> Runner<B> {
         self.supervisor.is_some()
     }
 
+    /// It also orders the programs for launches of up to `widest` rows.
+    pub fn load_adapter(&mut self, lora: Lora, widest: usize) -> Result<Adapter, Error> {
+        if self.has_helper() {
+            return Err(Error::Input("the helper cannot apply a request's adapter; give --helper none".into()));
+        }
+        let graph = self.whole.as_ref().unwrap_or(&self.graph);
+        let lora = lora.by_slot(graph);
+        let bytes = self.backend.lora_bytes(graph, &lora);
+        let adapter = self.adapters.add(bytes, || Ok(self.backend.load_lora(graph, &lora)?))?;
+        self.order_adapted(widest).map(|()| adapter)
+    }
+
     pub fn grow_cache(&mut self, pages: usize) -> Result<(), Error> {
         Ok(self.backend.grow_cache(&mut self.cache, pages)?)
     }
@@ -276,7 +293,7 @@ impl<B: Backend> Runner<B> {
             Ok((progress, start.elapsed()))
         };
         let helped = self.run_helped(Run { mode, split, position }, backup.as_slice(), run)?;
-        let (progress, elapsed) = helped.map_or_else(|| self.run(mode, run), Ok)?;
+        let (progress, elapsed) = helped.map_or_else(|| self.run(mode, chunk.lora.is_some(), run), Ok)?;
         if let Progress::Done(_) = progress {
             self.counts.prefill_rows += rows as u64;
             if pause.is_none_or(|pause| pause.from == 0) {
@@ -311,7 +328,7 @@ impl<B: Backend> Runner<B> {
             return Ok((1, elapsed));
         }
         let files = self.weights.as_ref().map(|weights| weights.files.clone()).unwrap_or_default();
-        let elapsed = self.run(mode, |backend, bindings| {
+        let elapsed = self.run(mode, any_adapted(launch.rows), |backend, bindings| {
             let start = Instant::now();
             backend.decode(bindings, launch, &mut |tokens| {
                 // The run's own check then says why.
@@ -336,8 +353,13 @@ impl<B: Backend> Runner<B> {
     }
 
     /// Runs on the main device alone.
-    fn run<T>(&mut self, mode: Mode, run: impl FnOnce(&mut B, Bindings<'_, B>) -> Outcome<T>) -> Result<T, Error> {
-        let target = self.begin(mode, Split::Off)?;
+    fn run<T>(
+        &mut self,
+        mode: Mode,
+        adapted: bool,
+        run: impl FnOnce(&mut B, Bindings<'_, B>) -> Outcome<T>,
+    ) -> Result<T, Error> {
+        let target = self.begin(mode, Split::Off, adapted)?;
         let Prepared { plan, program } = self.programs.get_mut(&target).expect("it was just prepared");
         let trace = self.trace.as_mut().and_then(|trace| trace.record(plan, mode));
         let (weights, cache) = (Weights::of(&self.weights, Split::Off), &mut self.cache);
@@ -357,7 +379,7 @@ impl<B: Backend> Runner<B> {
             return Ok(None);
         }
         backups.iter().try_for_each(|backup| self.copy_state(backup.live, backup.saved))?;
-        let target = self.begin(mode, split)?;
+        let target = self.begin(mode, split, false)?;
         let Prepared { plan, program } = self.programs.get_mut(&target).expect("it was just prepared");
         let supervisor = self.supervisor.as_mut().expect("only a supervisor chooses a split");
         let (Mode::Prefill { rows } | Mode::Decode { rows }) = mode;
@@ -382,10 +404,14 @@ impl<B: Backend> Runner<B> {
     }
 
     /// Returns the key of the program that is about to run.
-    fn begin(&mut self, mode: Mode, split: Split) -> Result<Target, Error> {
+    fn begin(&mut self, mode: Mode, split: Split, adapted: bool) -> Result<Target, Error> {
         if self.lose_device {
             return Err(Error::Lost("the device was lost, as a test asked; start the program again".into()));
         }
-        self.prepare(mode, split).inspect(|&target| self.latest = Some(target))
+        self.prepare(mode, split, adapted).inspect(|&target| self.latest = Some(target))
     }
+}
+
+fn any_adapted(rows: &[DecodeRow<'_>]) -> bool {
+    rows.iter().any(|row| row.lora.is_some())
 }

@@ -9,7 +9,7 @@ use crate::engine::Command;
 use crate::history::{Arithmetic, History};
 use crate::job::{Canceller, Goal, Job, Kind, Reply, SequenceId};
 use crate::speculation::CATCH_UP;
-use crate::{Engine, Error, Generated, Request};
+use crate::{Adapter, Engine, Error, Generated, Request};
 
 type Results = flume::Receiver<Result<Generated, Error>>;
 
@@ -46,6 +46,15 @@ impl Sequence {
 
     pub fn pictures(&self) -> &[Placed] {
         self.history.pictures().0
+    }
+
+    /// All of its tokens then have this adapter, or none, as if they always had.
+    pub fn set_adapter(&mut self, adapter: Option<Adapter>) -> Result<(), Error> {
+        if adapter.as_ref().is_some_and(|adapter| !self.engine.owns(adapter)) {
+            return Err(Error::Input("the adapter was loaded for another model; load it for this one".into()));
+        }
+        self.history.adapter = adapter;
+        Ok(())
     }
 
     /// Nothing is computed until it is needed.

@@ -45,6 +45,8 @@ pub struct Settings {
     pub lookup: bool,
     /// The bytes to leave for [`Engine::add_draft`](crate::Engine::add_draft), from [`draft_bytes`](crate::draft_bytes).
     pub draft_bytes: u64,
+    /// The bytes to leave for [`Engine::load_adapter`](crate::Engine::load_adapter). Under a cap, adapters get no more.
+    pub adapter_bytes: u64,
     pub ahead: Ahead,
 }
 
@@ -64,6 +66,7 @@ impl Settings {
             cache_format: CacheFormat::Bf16,
             lookup: false,
             draft_bytes: 0,
+            adapter_bytes: 0,
             ahead: Ahead::Nothing,
         }
     }

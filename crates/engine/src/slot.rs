@@ -12,7 +12,7 @@ use crate::programs::grid;
 use crate::speculation::Want;
 use crate::states::{Resume, States};
 use crate::tables::PageTables;
-use crate::{Error, Generated, Geometry};
+use crate::{Adapter, Error, Generated, Geometry};
 
 /// A chunk that has begun. Its program's scratch holds what it has done.
 #[derive(Clone, Copy)]
@@ -180,8 +180,9 @@ impl Slot {
         };
         let (tokens, state) = (&tokens[self.cached..end], self.state());
         let snapshots = self.states.as_ref().map_or(&[][..], |states| &states.due);
+        let lora = self.history.adapter.as_ref().map(Adapter::lora);
         let (pages, pictures) = (self.tables.entries(), self.history.pictures());
-        Chunk { tokens, position: self.cached, pages, state, snapshots, pictures, outputs, processors }
+        Chunk { tokens, position: self.cached, pages, state, snapshots, pictures, lora, outputs, processors }
     }
 
     /// How many decode steps may follow each other. It is one if the next token comes from the history and not
@@ -234,6 +235,7 @@ impl Slot {
         OwnedRows {
             settled: self.cached,
             rope_lag: self.history.pictures().rope_lag(self.cached),
+            adapter: self.history.adapter.clone(),
             pages: self.tables.entries().to_vec(),
             stops: stops.cloned().unwrap_or_default(),
             rows,
@@ -289,6 +291,7 @@ impl Slot {
 pub(crate) struct OwnedRows {
     pub settled: usize,
     rope_lag: usize,
+    adapter: Option<Adapter>,
     pages: Vec<PageId>,
     stops: Vec<TokenId>,
     rows: Vec<OwnedRow>,
@@ -303,12 +306,13 @@ struct OwnedRow {
 
 impl OwnedRows {
     pub fn borrow(&self) -> impl Iterator<Item = DecodeRow<'_>> {
-        let &Self { settled, rope_lag, ref pages, ref stops, ref rows } = self;
+        let &Self { settled, rope_lag, ref adapter, ref pages, ref stops, ref rows } = self;
         (settled..).zip(rows).map(move |(position, &OwnedRow { token, state, sampling, ref processors })| DecodeRow {
             token,
             position,
             settled,
             rope_lag,
+            lora: adapter.as_ref().map(Adapter::lora),
             pages,
             state,
             sampling,

@@ -1,8 +1,10 @@
 //! The scalar evaluator: one token at a time, f32 values, f64 sums, no tricks.
 
+use std::sync::Arc;
+
 use crate::recurrent::State;
 use crate::{
-    Activation, AttentionSpec, CacheFormat, Choice, Graph, Op, Pictures, Placed, Rotary, SourceError, Tensor,
+    Activation, AttentionSpec, CacheFormat, Choice, Graph, Lora, Op, Pictures, Placed, Rotary, SourceError, Tensor,
     TensorSource, TokenId, Value, WeightId,
 };
 
@@ -40,6 +42,7 @@ pub struct Evaluator<'g> {
     position: usize,
     /// Those of the whole sequence.
     pub pictures: Vec<Placed>,
+    pub lora: Option<Arc<Lora>>,
 }
 
 /// One position of one layer's cache.
@@ -55,7 +58,7 @@ impl<'g> Evaluator<'g> {
         let states = graph.recurrences().iter().copied().map(State::new).collect();
         let caches = vec![Vec::new(); graph.kv_layers().len()];
         let hidden = vec![0.0; graph.hidden_width()];
-        Ok(Self { graph, weights, states, caches, hidden, position: 0, pictures: Vec::new() })
+        Ok(Self { graph, weights, states, caches, hidden, position: 0, pictures: Vec::new(), lora: None })
     }
 
     /// Appends `token`, and returns the logits of the token after it.
@@ -142,7 +145,11 @@ impl<'g> Evaluator<'g> {
         match node.op {
             Op::Embedding { table } => matrix(table).decode_row(token.index()),
             Op::Linear { x, weight, bias } => {
-                linear(of(x), matrix(weight), bias.map(|bias| &self.weights[bias.index()]))
+                let mut out = linear(of(x), matrix(weight), bias.map(|bias| &self.weights[bias.index()]));
+                if let Some(factors) = self.lora.as_ref().and_then(|lora| lora.0.get(&weight)) {
+                    factors.add_term(&values[x.index()], &mut out);
+                }
+                out
             }
             Op::RmsNorm { x, gain, eps } => rms_norm(of(x), &self.weights[gain.index()].decode_row(0), eps),
             Op::Rope { x, head_dim, rotary } => rope(of(x), head_dim, &self.graph.rotaries()[rotary.index()], |pair| {

@@ -8,7 +8,8 @@ use soliton_graph::Heads;
 use crate::tile::overlap;
 use crate::{
     Access, AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Combine, Delta, Epilogue, FoldedNorm, Linear, Pair,
-    Plan, Queries, Resource, Rope, Routed, Rows, SEGMENT, SEGMENT_WORDS, SharedTerm, Step, StepKind, Tile,
+    Plan, Queries, Resource, Rope, Routed, Rows, SEGMENT, SEGMENT_WORDS, SHRUNK_WORDS, SharedTerm, Step, StepKind,
+    Tile,
 };
 
 const ALL: Range<usize> = 0..usize::MAX;
@@ -69,6 +70,9 @@ impl Touched<'_> {
         self.read(linear.input, ALL);
         if let Some(rms) = linear.rms {
             self.read(rms.squares, ALL);
+        }
+        if let Some(shrunk) = linear.shrunk {
+            self.read(shrunk, ALL);
         }
         // Each part is padded to a whole group.
         let span = self.tile.span.start..self.tile.span.end.next_multiple_of(COLUMN_GROUP);
@@ -218,6 +222,13 @@ pub(crate) fn accesses(plan: &Plan, step: &Step, tile: &Tile) -> Vec<Access> {
             touched.write(out, ALL);
         }
         StepKind::Linear(ref linear) => touched.linear(linear),
+        StepKind::Shrink(ref shrink) => {
+            touched.read(shrink.input, ALL);
+            if let Some(rms) = shrink.rms {
+                touched.read(rms.squares, ALL);
+            }
+            touched.write(shrink.out, scaled(span, 1, tile.part * SHRUNK_WORDS));
+        }
         StepKind::AddBranch(ref add) => touched.add_branch(add),
         StepKind::Route(route) => {
             touched.read(route.logits, ALL);
@@ -348,7 +359,7 @@ pub(crate) fn prefetches(step: &Step) -> Vec<Resource> {
         StepKind::Carry(carry) => (vec![Some(carry.norm.gain)], None),
         StepKind::Join { next, .. } => (vec![gain(*next)], None),
         StepKind::Stage { .. } | StepKind::Pack { .. } | StepKind::Help(_) => (vec![], None),
-        StepKind::Glu { .. } | StepKind::Scan { .. } | StepKind::Pick { .. } => (vec![], None),
+        StepKind::Shrink(_) | StepKind::Glu { .. } | StepKind::Scan { .. } | StepKind::Pick { .. } => (vec![], None),
     };
     weights.into_iter().flatten().map(Resource::Weight).chain(other).collect()
 }

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use soliton_graph::{
-    Graph, LogitsProcessors, Pictures, Sampled, Sampling, SourceError, TensorSource, TokenId, id_type,
+    Graph, LogitsProcessors, Lora, Pictures, Sampled, Sampling, SourceError, TensorSource, TokenId, id_type,
 };
 
-use crate::{Drafts, Likeliest, Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
+use crate::{Drafts, Likeliest, LoadedLora, Mailbox, Plan, PlanError, Span, Split, Step, Target, Tile, Verified};
 
 id_type!(
     /// [`PAGE_POSITIONS`](crate::PAGE_POSITIONS) positions of the layers of one cache group. All pages are one size.
@@ -122,6 +122,8 @@ pub struct Chunk<'a> {
     /// Those of the whole sequence. Neither the chunk's end nor a wavefront's cut is one that they
     /// [forbid](Pictures::forbid_cut).
     pub pictures: Pictures<'a>,
+    /// With one, the plan is [adapted](Target::adapted).
+    pub lora: Option<&'a LoadedLora>,
     pub outputs: Outputs<'a>,
     /// For [`Outputs::Sample`].
     pub processors: Option<&'a LogitsProcessors>,
@@ -131,7 +133,7 @@ impl<'a> Chunk<'a> {
     /// Plain text, from position 0.
     pub fn first(tokens: &'a [TokenId], pages: &'a [PageId], state: StateId, outputs: Outputs<'a>) -> Self {
         let pictures = Pictures::default();
-        Self { tokens, position: 0, pages, state, snapshots: &[], pictures, outputs, processors: None }
+        Self { tokens, position: 0, pages, state, snapshots: &[], pictures, lora: None, outputs, processors: None }
     }
 }
 
@@ -194,6 +196,8 @@ pub struct DecodeRow<'a> {
     pub settled: usize,
     /// See [`Pictures::rope_lag`].
     pub rope_lag: usize,
+    /// If any row has one, the plan is [adapted](Target::adapted), or a draft's.
+    pub lora: Option<&'a LoadedLora>,
     /// As [`Chunk::pages`], reaching at least `position + steps`.
     pub pages: &'a [PageId],
     /// Advanced in place, unless `settled < position`. Then the row starts from the state that the row before it
@@ -210,7 +214,18 @@ impl<'a> DecodeRow<'a> {
     /// The only row of a sequence of plain text, which picks greedily and never stops.
     pub fn new(token: TokenId, position: usize, pages: &'a [PageId], state: StateId) -> Self {
         let sampling = Sampling::GREEDY;
-        Self { token, position, settled: position, rope_lag: 0, pages, state, sampling, processors: None, stops: &[] }
+        Self {
+            token,
+            position,
+            settled: position,
+            rope_lag: 0,
+            lora: None,
+            pages,
+            state,
+            sampling,
+            processors: None,
+            stops: &[],
+        }
     }
 }
 
@@ -285,6 +300,12 @@ pub trait Backend: Send + 'static {
     fn weight_bytes(&self, graph: &Graph, source: &dyn TensorSource) -> Result<Vec<u64>, Error>;
 
     fn load_weights(&mut self, graph: &Graph, source: &dyn TensorSource) -> Result<Self::Weights, Error>;
+
+    /// What [`Self::load_lora`] would take.
+    fn lora_bytes(&self, graph: &Graph, lora: &Lora) -> u64;
+
+    /// `lora` is [by slot](Lora::by_slot).
+    fn load_lora(&mut self, graph: &Graph, lora: &Lora) -> Result<LoadedLora, Error>;
 
     fn page_bytes(&self, graph: &Graph) -> u64;
 

@@ -14,6 +14,7 @@ mod fuse;
 mod helper;
 mod lanes;
 mod likeliest;
+mod lora;
 mod pages;
 mod plan;
 mod schedule;
@@ -34,6 +35,7 @@ pub use backend::{
 pub use drafts::Drafts;
 pub use helper::{Exchange, Helper, HelperDevice, HelperWeights, Layer, Shapes};
 pub use likeliest::Likeliest;
+pub use lora::{LoadedLora, SHRUNK_WORDS, Shrink};
 pub use plan::{Buffer, BufferId, Dispatch, Element, HeadLimits, Plan, PlanError, SplitKv, Target, Verified, compile};
 pub use schedule::{Access, Event, EventId, Lane, Node, Resource, Schedule, Wait};
 pub use split::{Mailbox, SharedMemory, Split, wavefront_cut};

@@ -96,6 +96,8 @@ pub struct Target {
     /// The engine's choice too. The plan then decodes with the MTP layer alone, and guesses among this many of the
     /// first tokens.
     pub draft: Option<usize>,
+    /// The engine's choice too. See [`Self::adapted_if`]. A row of decode that has no adapter keeps its bits.
+    pub adapted: bool,
     /// How many workers share the tasks, or `None` to launch each step whole.
     pub workers: Option<usize>,
 }

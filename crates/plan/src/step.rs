@@ -8,7 +8,7 @@ use soliton_graph::{
     Activation, AttentionSpec, Heads, KvLayerId, Recurrence, RecurrenceId, RotaryId, Routing, WeightId, id_type,
 };
 
-use crate::{BufferId, Lane};
+use crate::{BufferId, Lane, Shrink};
 
 id_type!(
     /// A step's place in its plan.
@@ -55,6 +55,8 @@ pub enum StepKind {
     Norm { residual: BufferId, norm: Option<RmsNorm>, out: BufferId },
     /// Parts are [`Linear::parts`]; the span counts a part's output columns.
     Linear(Linear),
+    /// Parts are its weights; the span counts the words of one.
+    Shrink(Shrink),
     /// `activation(gate) * up` as activations, where a linear step does not fold it. The gates are projections. The
     /// ups are projections, f32, or `out` itself. The span counts output columns.
     Glu { activation: Activation, gate: Columns, up: Columns, out: BufferId },
@@ -280,6 +282,8 @@ pub struct Linear {
     pub input: BufferId,
     pub rms: Option<Rms>,
     pub parts: Vec<Part>,
+    /// The [`Shrink::out`] of these parts. A row's adapter then adds its terms, as a bias does.
+    pub shrunk: Option<BufferId>,
     /// Multiplies the outputs, after the bias and before the epilogue. It is 1 unless the output is f32.
     pub scale: f32,
     pub epilogue: Epilogue,

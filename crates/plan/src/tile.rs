@@ -7,7 +7,7 @@ use soliton_graph::id_type;
 use crate::access::{accesses, prefetches};
 use crate::{
     Access, AddBranch, COLUMN_GROUP, Combine, Epilogue, Event, EventId, Lane, Node, Plan, PlanError, Resource, SEGMENT,
-    Schedule, Step, StepId, StepKind, Wait,
+    SHRUNK_WORDS, Schedule, Step, StepId, StepKind, Wait,
 };
 
 id_type!(
@@ -53,6 +53,7 @@ impl Plan {
             StepKind::GatedNorm { out, head_dim, .. } => vec![self.buffer(*out).width / head_dim],
             StepKind::Linear(linear) if matches!(linear.epilogue, Epilogue::Glu(_)) => vec![linear.parts[0].width],
             StepKind::Linear(linear) => linear.parts.iter().map(|part| part.width).collect(),
+            StepKind::Shrink(shrink) => vec![SHRUNK_WORDS; shrink.weights.len()],
             StepKind::Routed(routed) => vec![routed.linear.parts[0].width; routed.slots],
             StepKind::AddBranch(add) => {
                 let run = self.run_width(add);

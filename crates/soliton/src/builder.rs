@@ -43,6 +43,7 @@ pub struct ModelBuilder {
     pub(crate) hardware: Hardware,
     context: Option<usize>,
     chunk: Option<usize>,
+    adapter_memory: u64,
     max_batch: Option<usize>,
     prefix_cache: Option<u64>,
     gpu_memory: Option<u64>,
@@ -65,6 +66,7 @@ impl ModelBuilder {
             hardware: Hardware::default(),
             context: None,
             chunk: None,
+            adapter_memory: 0,
             max_batch: None,
             prefix_cache: None,
             gpu_memory: None,
@@ -114,6 +116,13 @@ impl ModelBuilder {
     /// The most tokens in one sequence. The default is the model's own context, or what fits in memory.
     pub fn context(mut self, tokens: usize) -> Self {
         self.context = Some(tokens);
+        self
+    }
+
+    /// Keeps this many bytes of the device from the cache, for [`Model::load_adapter`]. Under [`Self::gpu_memory`],
+    /// adapters get no more.
+    pub fn adapter_memory(mut self, bytes: u64) -> Self {
+        self.adapter_memory = bytes;
         self
     }
 
@@ -356,6 +365,7 @@ impl ModelBuilder {
             prefix_cache: self.prefix_cache,
             cache_format: self.kv_cache.format(),
             lookup: matches!(self.speculation, Speculation::Auto | Speculation::Lookup) && self.draft.is_none(),
+            adapter_bytes: self.adapter_memory,
             ahead: self.ahead,
             ..defaults
         };

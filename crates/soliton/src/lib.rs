@@ -23,6 +23,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod adapter;
 mod builder;
 mod chat;
 mod device;
@@ -40,6 +41,7 @@ mod sequence;
 mod speculation;
 mod split;
 
+pub use adapter::Adapter;
 pub use builder::{ModelBuilder, Progress};
 pub use chat::Chat;
 pub use device::{Device, Dispatch};

@@ -6,7 +6,7 @@ use soliton_engine::Request;
 use soliton_models::{Placement, StopFilter, ThinkTags};
 
 use crate::model::{to_internal, to_public};
-use crate::{Chat, Error, GenerateOptions, Generation, Model, Result, TokenId};
+use crate::{Adapter, Chat, Error, GenerateOptions, Generation, Model, Result, TokenId};
 
 /// Tokens, and the model's cache of them. It holds exactly what was appended and what was taken from
 /// its generations. Appending computes nothing; [`generate`](Self::generate) and [`score`](Self::score)
@@ -14,11 +14,12 @@ use crate::{Chat, Error, GenerateOptions, Generation, Model, Result, TokenId};
 pub struct Sequence {
     inner: soliton_engine::Sequence,
     model: Model,
+    adapter: Option<Adapter>,
 }
 
 impl Sequence {
     pub(crate) fn new(model: Model) -> Self {
-        Self { inner: model.0.engine.sequence(), model }
+        Self { inner: model.0.engine.sequence(), model, adapter: None }
     }
 
     /// The number of tokens.
@@ -65,6 +66,13 @@ impl Sequence {
         self.inner.replace_from(0, &tokens).map_err(Error::engine)
     }
 
+    /// Gives all of its tokens this adapter, or none. After a change they are computed again.
+    pub fn set_adapter(&mut self, adapter: Option<&Adapter>) -> Result<()> {
+        self.inner.set_adapter(adapter.map(|adapter| adapter.inner.clone())).map_err(Error::engine)?;
+        self.adapter = adapter.cloned();
+        Ok(())
+    }
+
     /// Keeps the first `len` tokens. Generating again with the same options and seed gives the same bits.
     pub fn rewind(&mut self, len: usize) -> Result<()> {
         self.inner.rewind(len).map_err(Error::engine)
@@ -76,7 +84,8 @@ impl Sequence {
             return Err(Error::input("a stop string is empty; give it some text or leave it out"));
         }
         let loaded = &self.model.0;
-        let stops = if options.ignore_eos { Vec::new() } else { loaded.checkpoint.end_tokens.clone() };
+        let end_tokens = self.adapter.as_ref().map_or(&loaded.checkpoint.end_tokens, |adapter| &adapter.end_tokens);
+        let stops = if options.ignore_eos { Vec::new() } else { end_tokens.clone() };
         let request = Request { stops, ..options.request(loaded.checkpoint.sampling, loaded.checkpoint.penalties) };
         let detokenizer = loaded.tokenizer.detokenizer(self.inner.tokens());
         let tokens = self.inner.generate(request).map_err(Error::engine)?;

@@ -15,8 +15,8 @@ use crate::equations::Wrong;
 use crate::model::STREAMED;
 use crate::rig::Rig;
 use crate::{
-    Distance, Failure, PictureKind, Shape, accuracy, bits, equations, format, launch, mtp, offloaded, pictures,
-    recurrent, sampling,
+    Distance, Failure, Mixture, PictureKind, Scales, Shape, SharedExpert, accuracy, adapters, bits, equations, format,
+    launch, mtp, offloaded, pictures, recurrent, sampling,
 };
 
 pub struct Case {
@@ -62,6 +62,8 @@ enum Test {
     Round,
     Pictures(PictureKind),
     PictureChunks(PictureKind),
+    Adapters,
+    AdaptersAmong(usize),
 }
 
 impl Case {
@@ -102,6 +104,8 @@ impl Case {
             Test::Round => mtp::round(rig),
             Test::Pictures(kind) => pictures::equations(rig, kind),
             Test::PictureChunks(kind) => pictures::chunks(rig, kind),
+            Test::Adapters => adapters::equations(rig),
+            Test::AdaptersAmong(rows) => adapters::among(rig, rows),
         }?;
         rig.distances.finish()
     }
@@ -181,6 +185,7 @@ pub fn all() -> Vec<Case> {
         offloaded(),
         experts::all(),
         pictures(),
+        adapters(),
     ];
     tables.into_iter().flatten().map(|(name, shape, test)| Case { name, shape, test }).collect()
 }
@@ -259,6 +264,32 @@ fn pictures() -> Table {
         ("pictures/bidirectional-combined", Shape::combined(), Test::Pictures(Bidirectional)),
         ("pictures/bits-grid", hybrid(), Test::PictureChunks(Grid)),
         ("pictures/bits-bidirectional", Shape::combined(), Test::PictureChunks(Bidirectional)),
+    ]
+}
+
+fn adapters() -> Table {
+    let odd = || Shape { width: 30, inner: 172, vocab: 259, qkv_bias: true, ..Shape::small() }.with_heads(3, 1, 10);
+    let quantised = || Shape { mix: FLAT.into(), ..Shape::small() };
+    let scaled = Shape { scales: Scales { branch: 0.6, ..Shape::small().scales }, ..Shape::small() };
+    let wide = Shape { width: 40, inner: 3300, blocks: vec![FeedForward], ..Shape::small() };
+    let mixture = Mixture { shared: Some(SharedExpert::Gated), ..Mixture::of(8, 2) };
+    let experts = || Shape { blocks: vec![Attention, crate::Block::Experts], mixture, ..Shape::small() };
+    let hybrid = || Shape { mtp: Some(FeedForward), ..Shape::hybrid() };
+    let shards = Shape { inner: 32, ranges: vec![(64, STREAMED)], ..Shape::small() };
+    vec![
+        ("adapters/odd", odd(), Test::Adapters),
+        ("adapters/quantised", quantised(), Test::Adapters),
+        ("adapters/scaled", scaled, Test::Adapters),
+        ("adapters/inner-3300", wide, Test::Adapters),
+        ("adapters/recurrent", hybrid(), Test::Adapters),
+        ("adapters/combined", Shape::combined(), Test::Adapters),
+        ("adapters/experts", experts(), Test::Adapters),
+        ("adapters/shards", shards, Test::Adapters),
+        ("adapters/bits-among-8", odd(), Test::AdaptersAmong(8)),
+        ("adapters/bits-among-8-quantised", quantised(), Test::AdaptersAmong(8)),
+        ("adapters/bits-among-8-recurrent", hybrid(), Test::AdaptersAmong(8)),
+        ("adapters/bits-among-8-experts", experts(), Test::AdaptersAmong(8)),
+        ("adapters/bits-among-27", odd(), Test::AdaptersAmong(27)),
     ]
 }
 

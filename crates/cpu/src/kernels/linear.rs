@@ -1,14 +1,14 @@
 //! A linear step: products, some columns at a time, then the bias and the epilogue.
 
 use soliton_graph::Format;
-use soliton_plan::{Epilogue, Linear, Part, Plan, Rows, Step};
+use soliton_plan::{Epilogue, Linear, Plan, Rows, Step};
 
 use super::formats::{Bf16, Block, F16, F32, Fp8};
 use super::matmul::Matrix;
 use super::product::Product;
 use super::quant::{self, Stamp};
 use super::run::{Task, Workspace};
-use super::{packed, streamed};
+use super::{lora, packed, streamed};
 use crate::memory::Lines;
 use crate::simd::math::{glu, soft_cap};
 use crate::simd::{Isa, LANES, Line, Simd};
@@ -58,7 +58,8 @@ pub(super) fn products<S: Simd>(
         let weight_rows = first_weight_row + outputs.start..first_weight_row + outputs.end;
         let pitch = outputs.len().div_ceil(LANES);
         let (sums, ups) = workspace.sums.take(2 * input.rows * pitch).split_at_mut(input.rows * pitch);
-        let mut project = |part: &Part, sums: &mut [Line]| {
+        let mut project = |index: usize, sums: &mut [Line]| {
+            let part = &linear.parts[index];
             let panel = &mut workspace.panel;
             match task.weights.get(part.weight) {
                 Weight::InPlace(weight) => {
@@ -78,13 +79,16 @@ pub(super) fn products<S: Simd>(
                 }
                 Weight::Vector(_) => unreachable!("the slot's role is a matrix"),
             }
+            if let Some(shrunk) = linear.shrunk {
+                lora::expand(s, task, shrunk, (index, part.weight), &outputs, sums);
+            }
             if let Some(bias) = part.bias {
                 add_bias(s, &task.weights.vector(bias)[weight_rows.clone()], sums);
             }
         };
-        project(part, sums);
+        project(operands.part, sums);
         if matches!(linear.epilogue, Epilogue::Glu(_)) {
-            project(&linear.parts[1], ups);
+            project(1, ups);
         }
         if linear.scale != 1.0 {
             bytemuck::cast_slice_mut::<_, f32>(sums).iter_mut().for_each(|sum| *sum *= linear.scale);

@@ -11,6 +11,7 @@ mod experts;
 pub mod formats;
 mod gate;
 pub mod linear;
+pub mod lora;
 pub mod matmul;
 mod mtp;
 pub mod norm;
@@ -88,6 +89,7 @@ impl Routine for (&Task<'_>, &mut Workspace) {
                 }
             }
             StepKind::Linear(ref linear) => linear::run(s, task, linear, workspace),
+            StepKind::Shrink(ref shrink) => lora::shrink(s, task, shrink, workspace),
             StepKind::Route(ref route) => experts::route(task, route),
             StepKind::Routed(ref routed) => experts::routed(s, task, routed, workspace),
             StepKind::Combine(ref combine) => experts::combine(s, task, combine, workspace),

@@ -8,6 +8,7 @@
 #include "megakernel/prefetcher.cuh"
 #include "megakernel/recurrent.cuh"
 #include "megakernel/residual.cuh"
+#include "megakernel/shrink.cuh"
 #if EXPERTS
 #include "megakernel/experts/sort.cuh"
 #include "megakernel/experts/routed.cuh"
@@ -60,6 +61,7 @@ DEVICE constexpr bool is_compiled(Kind kind) {
     case JOIN: return has(HELPER);
     case PAIR:
     case CARRY: return has(MTP);
+    case SHRINK: return has(ADAPTERS);
     case END: break;
   }
   __builtin_unreachable();
@@ -99,6 +101,8 @@ DEVICE bool run(const Context& c, Pages& pages, bool& signals) {
     return run_pair(c);
   else if constexpr (KIND == CARRY)
     return run_carry(c);
+  else if constexpr (KIND == SHRINK)
+    return run_shrink(c);
 #if EXPERTS
   else if constexpr (KIND == ROUTED)
     return run_routed(c, pages);

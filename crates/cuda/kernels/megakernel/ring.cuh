@@ -86,6 +86,7 @@ union __align__(16) Workspace {
   AttentionSpace attention;
   float2 parked_scores[8 * ROW_THREADS];
   float squares[2][WARPS];
+  float shrunk[2][WARPS][4];
   PickSpace pick;
 #if EXPERTS
   RouteSpace route;

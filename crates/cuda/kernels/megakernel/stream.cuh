@@ -171,6 +171,7 @@ DEVICE constexpr Streams streams(Kind kind) {
     case ROUTE:
     case PAIR:
     case CARRY:
+    case SHRINK:
     case END: return Streams::NOTHING;
   }
   __builtin_unreachable();

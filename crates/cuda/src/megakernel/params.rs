@@ -45,6 +45,8 @@ shared_struct! {
         check_count: u32,
         unused: u32,
         state: u64 as "char*",
+        /// The table of its adapter, or null.
+        lora: u64 as "const LoraFactors*",
         /// In a draft's launch, the rows of the next launch that take its first `check_count` picks.
         checks: u64 as "Row*",
     }
@@ -135,5 +137,5 @@ pub fn header() -> String {
         Mailbox::definition(),
         Params::definition(),
     ];
-    abi::header(&["generated/sampling.cuh"], &definitions)
+    abi::header(&["generated/lora.cuh", "generated/sampling.cuh"], &definitions)
 }

@@ -20,6 +20,7 @@ use super::variant::Variant;
 use super::{tiling, tuning};
 use crate::device::Device;
 use crate::function::Function;
+use crate::lora::Adapter;
 use crate::memory::{DeviceBuffer, HostBuffer};
 use crate::sampling::{MAX_STEPS, NO_TOKEN, Picked, Sampler};
 use crate::{Cache, Options, Weights, cache};
@@ -313,6 +314,7 @@ impl Program {
         assert_eq!(launch.rows[0].settled, launch.rows[0].position, "the first row follows no other");
         for (row, sampling) in launch.rows.iter().zip(self.sampler.choices(&requests)?) {
             assert!(row.token.index() < self.plan.graph.vocab() && row.settled <= row.position);
+            assert!(row.lora.is_none() || self.plan.target.adapted || self.plan.target.draft.is_some());
             rows.push(params::Row {
                 sampling,
                 extent: params::Extent {
@@ -325,6 +327,7 @@ impl Program {
                 stops: row.stops.len() as u32,
                 token: row.token.0,
                 state: cache.state_address(row.state),
+                lora: Adapter::address(row.lora),
                 ..Default::default()
             });
             let used = &row.pages[..(row.position + launch.steps).div_ceil(PAGE_POSITIONS) * self.cache.groups];

@@ -46,6 +46,7 @@ shared_enum! {
         Route,
         Pair,
         Carry,
+        Shrink,
         /// Follows a worker's last task. It stays the last kind.
         End,
     }
@@ -81,6 +82,8 @@ shared_enum! {
         Mtp,
         /// [`Kind::Pack`] and [`Kind::Join`].
         Helper,
+        /// [`Kind::Shrink`], and a linear task that reads its results.
+        Adapters,
     }
 }
 
@@ -214,7 +217,25 @@ bodies! {
             eps: f32,
             scale: f32,
             cap: f32,
+            /// Where the part's results of `Shrink` start, if it takes adapters.
+            shrunk: Matrix,
             activation: u8 as "Activation",
+        }
+    }
+
+    /// The span is the words of one share.
+    shrink: Shrink {
+        operands {
+            input: Matrix,
+            squares: Matrix,
+            /// From the part's first word on.
+            out: Matrix,
+            /// The weight's entry in an adapter's table.
+            slot: u32,
+            depth: u32,
+            eps: f32,
+        }
+        constants {
         }
     }
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use soliton_graph::{Heads, MAX_CHOSEN};
 use soliton_plan::{
-    COLUMN_GROUP, Element, HeadLimits, Plan, PlanError, Queries, Routed, Split, SplitKv, Step, StepKind, Target, Tile,
-    cut,
+    COLUMN_GROUP, Element, HeadLimits, Plan, PlanError, Queries, Routed, SHRUNK_WORDS, Split, SplitKv, Step, StepKind,
+    Target, Tile, cut,
 };
 
 use super::task::{BATCH_SHARES, MAX_SPLITS};
@@ -13,6 +13,7 @@ use super::variant::ROW_CLASSES;
 use crate::Options;
 use crate::cache::{MOST_NARROW_TILES, TILE_DIMS, head_tiles};
 use crate::device::Device;
+use crate::lora::{SHARE_WORDS, SHRINK_SHARES};
 
 /// The consumer warps of a block, which is also the most query heads in an attention task.
 const WARPS: usize = 8;
@@ -42,6 +43,7 @@ fn target_for(workers: usize, rows: usize) -> Target {
         expert_slots: if rows == 1 { MAX_CHOSEN } else { BATCH_SHARES },
         fold_experts: true,
         draft: None,
+        adapted: false,
         stage: false,
         split: Split::Off,
         workers: Some(workers),
@@ -76,6 +78,10 @@ pub fn tiles(plan: &Plan, step: &Step) -> Vec<Tile> {
     match &step.kind {
         StepKind::Linear(_) => linear_tiles(rows, &spans, workers, COLUMN_GROUP),
         StepKind::Routed(routed) => linear_tiles(rows, &spans, workers, pair_columns(routed)),
+        StepKind::Shrink(_) => {
+            let shares = |part| cut(SHRUNK_WORDS, SHRINK_SHARES, 1).map(move |span| (part, span));
+            spread((0..spans.len()).flat_map(shares).collect())
+        }
         StepKind::Rope { rope, .. } => spread((0..rope.heads.kv).map(|head| (0, head..head + 1)).collect()),
         StepKind::Attend(attend) => spread(
             head_groups(attend.spec.heads)
@@ -155,6 +161,7 @@ fn suits_its_kernel(plan: &Plan, step: &Step, Tile { rows, span, .. }: &Tile) ->
         StepKind::Embed { .. } | StepKind::Join { .. } | StepKind::Pair(_) | StepKind::Carry(_) => true,
         StepKind::AddBranch(_) => span.start % COLUMN_GROUP == 0 && span.len() <= BRANCH_COLUMNS,
         StepKind::Rope { .. } => span.len() == 1,
+        StepKind::Shrink(_) => span.start % SHARE_WORDS == 0 && span.len() == SHARE_WORDS,
         StepKind::Attend(attend) => {
             let group = attend.spec.heads.group();
             let one_key_head = span.start / group == (span.end - 1) / group;

@@ -137,6 +137,7 @@ impl Variant {
                 }
             }
             StepKind::Rope { rope, .. } => self.provide_for_rope(rope),
+            StepKind::Shrink(_) => self.need(Feature::Adapters, true),
             StepKind::AddBranch(_) => self.need(Feature::Branches, true),
             StepKind::Pack { .. } | StepKind::Join { .. } => self.need(Feature::Helper, true),
             StepKind::Pair(_) | StepKind::Carry(_) => self.need(Feature::Mtp, true),
@@ -239,11 +240,13 @@ pub fn variants(arch: Arch, all: bool) -> Vec<Source> {
         &[Feature::LinearScales],
     );
     // A model, all of its row classes, and the closest of them.
-    let table: [(Variant, &[usize], &[usize]); 18] = [
+    let table: [(Variant, &[usize], &[usize]); 20] = [
         (plain, &[1], &[]),
         (with(Variant { head_sizes: 1 << 1, is_small: true, ..plain }, &[Feature::Helper]), &ROW_CLASSES, &[32]),
         (Variant { formats: q4_k_m, ..plain }, &ROW_CLASSES, &[]),
         (with(Variant { formats: q4_k_m, ..plain }, &[Feature::Q8Cache]), &ROW_CLASSES, &[]),
+        (with(Variant { formats: twelve, ..plain }, &[Feature::Adapters]), &ROW_CLASSES, &[]),
+        (with(Variant { formats: q4_k_m, ..qwen3_5 }, &[Feature::Adapters]), &ROW_CLASSES, &[]),
         (with(plain, &[Feature::LinearScales, Feature::Windows]), &ROW_CLASSES, &[]),
         (Variant { formats: twelve, ..plain }, &ROW_CLASSES, &[64]),
         (Variant { formats: twelve, ..qwen3_5 }, &ROW_CLASSES, &[]),

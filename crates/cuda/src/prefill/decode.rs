@@ -30,6 +30,7 @@ impl Program {
                     rows: at..at + 1,
                     position: row.position + step,
                     rope_lag: row.rope_lag,
+                    lora: row.lora,
                     pages: row.pages,
                     state: row.state,
                     state_before: launch.state_before(at),

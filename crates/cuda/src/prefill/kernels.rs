@@ -9,7 +9,7 @@ use soliton_graph::Activation;
 use soliton_plan::{BufferId, Element, Error, Plan, StepKind};
 
 pub use super::params::{Bias, Embed, Extent, Gated, Matrix};
-use super::{attention, experts, grouped, products, recurrent};
+use super::{attention, experts, grouped, lora, products, recurrent};
 use crate::compile::Source;
 use crate::device::Device;
 use crate::function::{Block, Function};
@@ -134,6 +134,7 @@ pub struct Kernels {
     pub attend: HashMap<attention::Variant, Function>,
     pub recurrent: Option<recurrent::Kernels>,
     pub experts: Option<experts::Kernels>,
+    pub lora: Option<lora::Kernels>,
     pub grouped: HashMap<grouped::Variant, Function>,
 }
 
@@ -149,6 +150,7 @@ impl Kernels {
             attend: HashMap::new(),
             recurrent: state::shape(&plan.graph)?.map(|shape| recurrent::Kernels::load(device, shape)).transpose()?,
             experts: has_experts.then(|| experts::Kernels::load(device, plan.target.projections)).transpose()?,
+            lora: plan.target.adapted.then(|| lora::Kernels::load(device)).transpose()?,
             grouped: HashMap::new(),
         };
         let format = plan.graph.cache_format();
@@ -181,6 +183,7 @@ impl Kernels {
                 | StepKind::Route(_)
                 | StepKind::Combine(_)
                 | StepKind::Linear(_)
+                | StepKind::Shrink(_)
                 | StepKind::AddBranch(_)
                 | StepKind::Merge { .. }
                 | StepKind::Conv { .. }

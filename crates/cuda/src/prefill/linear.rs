@@ -1,4 +1,4 @@
-//! A linear step: its products, and then its biases, scale and epilogue.
+//! A linear step: its products, and then any adapter's terms, its biases, scale and epilogue.
 //! Its launches are sound for the reasons that [`super::steps`] gives.
 
 use soliton_plan::{Element, Epilogue, Error, Linear};
@@ -46,7 +46,7 @@ impl Pass<'_> {
         }
     }
 
-    /// Puts the products and the biases in `matrix`, which has the shape of the step's own output.
+    /// Puts the products, the adapters' terms and the biases in `matrix`, which has the shape of the step's own output.
     fn project(
         &self,
         workspace: &mut Workspace,
@@ -57,6 +57,7 @@ impl Pass<'_> {
     ) -> Result<(), Error> {
         let out = Destination { matrix, element: self.program.plan.buffer(linear.out).element, accumulates };
         self.multiply(workspace, linear, slot, out)?;
+        linear.shrunk.map_or(Ok(()), |shrunk| self.expand(shrunk, &linear.parts, out))?;
         let add_bias = match out.element {
             Element::F32 => &self.program.kernels.rows.bias_f32,
             Element::Bf16 => &self.program.kernels.rows.bias_bf16,

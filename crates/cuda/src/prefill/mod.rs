@@ -10,6 +10,7 @@ mod jobs;
 pub mod kernels;
 mod lanes;
 mod linear;
+mod lora;
 mod mtp;
 pub mod params;
 mod pause;
@@ -25,8 +26,8 @@ use std::sync::atomic::Ordering;
 
 use soliton_graph::{Graph, Pictures, Sampled, TokenId};
 use soliton_plan::{
-    Chunk, Element, Error, Lane, Mailbox, Outputs, PAGE_POSITIONS, PageId, Pause, Progress, Rows, Span, Split, StateId,
-    StepKind, Target, Verified,
+    Chunk, Element, Error, Lane, LoadedLora, Mailbox, Outputs, PAGE_POSITIONS, PageId, Pause, Progress, Rows, Span,
+    Split, StateId, StepKind, Target, Verified,
 };
 
 use self::gemm::ROW_MULTIPLE;
@@ -37,6 +38,7 @@ use self::pause::Pacer;
 use self::steps::{BoundSequence, Pass};
 pub use self::workspace::Workspace;
 use crate::device::Device;
+use crate::lora::Adapter;
 use crate::memory::DeviceBuffer;
 use crate::sampling::{Choice, Picked, Sampler};
 use crate::{Cache, Weights, cache};
@@ -59,6 +61,7 @@ pub fn target(graph: &Graph, rows: usize) -> Target {
         expert_slots: 1,
         fold_experts: false,
         draft: None,
+        adapted: false,
         stage: true,
         split: Split::Off,
         workers: None,
@@ -85,7 +88,7 @@ pub fn variants(arch: crate::device::Arch) -> Vec<crate::compile::Source> {
     sources.extend([Element::Bf16, Element::F32].map(experts::Kernels::source));
     sources.extend(grouped::variants(arch));
     sources.extend(tiled::variants(arch));
-    sources.push(products::arrange_source());
+    sources.extend([products::arrange_source(), lora::Kernels::source()]);
     sources.extend((1..=recurrent::MAX_KEY_TILES).flat_map(recurrent::Kernels::sources));
     sources.sort_by_key(|source| (source.file, source.defines.clone()));
     sources.dedup();
@@ -106,6 +109,7 @@ struct Sequence<'a> {
     /// Of the first of them.
     position: usize,
     rope_lag: usize,
+    lora: Option<&'a LoadedLora>,
     pages: &'a [PageId],
     state: StateId,
     /// The state that it goes on from, if that is not its own.
@@ -158,7 +162,10 @@ impl Program {
         } else {
             self::target(&plan.graph, target.rows)
         };
-        assert!(target == Target { split: target.split, ..own }, "the plan was compiled for this back end");
+        assert!(
+            target == Target { split: target.split, ..own.adapted_if(target.adapted) },
+            "the plan was compiled for this back end"
+        );
         assert!(!target.decode || !plan.graph.has_mtp(), "a model with staged weights has no MTP layer");
         let kernels = Kernels::load(device, &plan, weights)?;
         workspace.reserve(&plan, weights.layout())?;
@@ -188,14 +195,22 @@ impl Program {
         trace: Option<&mut Vec<Span>>,
         pause: Option<Pause<'_>>,
     ) -> Result<Progress, Error> {
-        let Chunk { tokens, position, pages, state, snapshots, pictures, outputs, processors } = *chunk;
+        let Chunk { tokens, position, pages, state, snapshots, pictures, lora, outputs, processors } = *chunk;
         let choices = match outputs {
             Outputs::None | Outputs::Later(_) => vec![],
             Outputs::Sample(sampling) => self.sampler.choices(&[(sampling, processors)])?,
             Outputs::Score(tokens) => tokens.iter().copied().map(Choice::score).collect(),
         };
-        let sequences =
-            [Sequence { rows: 0..tokens.len(), position, rope_lag: 0, pages, state, state_before: None, snapshots }];
+        let sequences = [Sequence {
+            rows: 0..tokens.len(),
+            position,
+            rope_lag: 0,
+            lora,
+            pages,
+            state,
+            state_before: None,
+            snapshots,
+        }];
         let finished = if let Outputs::Later(rows) = outputs { rows } else { choices.len() };
         // Staged weights, jobs and a trace's events all last from one step to another.
         let is_plain = bound.weights.host_bytes().is_empty() && bound.mailbox.is_none() && trace.is_none();
@@ -302,6 +317,7 @@ impl Program {
         let outputs = input.choices.len();
         assert!(rows <= plan.target.rows && outputs <= rows.min(plan.target.output_rows), "the chunk fits its plan");
         assert!((outputs..=rows).contains(&input.finished), "only the chunk's rows are scored");
+        assert!(plan.target.adapted || input.sequences.iter().all(|sequence| sequence.lora.is_none()));
         assert!(!input.pictures.forbid_cut(input.sequences[0].position + rows), "a row sees only pages that exist");
         for step in &plan.steps {
             if let StepKind::Embed { table, .. } = step.kind {
@@ -333,6 +349,7 @@ impl Program {
             sequences.push(BoundSequence {
                 position: sequence.position,
                 rope_lag: sequence.rope_lag,
+                lora: Adapter::address(sequence.lora),
                 snapshots,
                 page_tables: size_of_val(&*addresses) as u64,
                 table_bytes: (pages * size_of::<u64>()) as u64,

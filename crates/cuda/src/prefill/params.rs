@@ -52,7 +52,7 @@ macro_rules! header_of {
         shared_struct! { $($(#[$about])* struct $name $fields)* }
 
         pub fn header() -> String {
-            let includes = ["generated/sampling.cuh", "generated/weight.cuh", "prefill/piece.cuh"];
+            let includes = ["generated/lora.cuh", "generated/sampling.cuh", "generated/weight.cuh", "prefill/piece.cuh"];
             abi::header(&includes, &[format!("constexpr u32 MAX_EXPERTS = {MAX_EXPERTS};\n"), $($name::definition()),*])
         }
     };
@@ -224,6 +224,24 @@ header_of! {
         chosen: u32,
         scale: f32,
         accumulate: u64,
+    }
+
+    /// One part of a [`soliton_plan::Shrink`], for rows with one adapter.
+    struct Shrink {
+        input: Matrix as "Matrix<const bf16>",
+        out: Matrix as "Matrix<float>",
+        /// Or null.
+        table: u64 as "const LoraFactors*",
+        slot: u64,
+        /// Of the input.
+        extent: Extent,
+    }
+
+    struct Expand {
+        shrunk: Matrix as "Matrix<const float>",
+        out: Matrix as "Matrix<float>",
+        /// Of pieces of 4 columns.
+        extent: Extent,
     }
 
     struct Bias {

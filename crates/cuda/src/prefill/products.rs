@@ -95,7 +95,7 @@ impl Kernels {
 }
 
 /// The GLUs that their products can finish, and the one activation that these have. Such a step comes straight after its
-/// product, whose gates and ups are packed alike and have no bias.
+/// product, whose gates and ups are packed alike and have no bias or adapter.
 fn find_gated(plan: &Plan, layout: &Layout) -> (Activation, HashMap<BufferId, BufferId>) {
     let mut shared = None;
     let mut finishes = |product: &Step, next: &Step| {
@@ -109,7 +109,10 @@ fn find_gated(plan: &Plan, layout: &Layout) -> (Activation, HashMap<BufferId, Bu
         });
         let packing = layout.packing(gates.weight);
         let alike = packing != Packing::DENSE && packing.id == layout.packing(ups.weight).id;
-        let plain = linear.epilogue == Epilogue::Store && linear.scale == 1.0 && product.rows == next.rows;
+        let plain = linear.epilogue == Epilogue::Store
+            && linear.scale == 1.0
+            && linear.shrunk.is_none()
+            && product.rows == next.rows;
         let found = product.slot.is_some() || !linear.parts.iter().any(|part| layout.is_offloaded(part.weight));
         (reads && alike && plain && found && *shared.get_or_insert(activation) == activation).then_some(out)
     };

@@ -9,7 +9,8 @@ use std::ops::Range;
 use soliton_graph::blocks::RmsNorm;
 use soliton_graph::{Activation, Pictures, TokenId, WeightId};
 use soliton_plan::{
-    AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Columns, Combine, Error, Queries, SEGMENT, Step, StepKind,
+    AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Columns, Combine, Error, Queries, SEGMENT, Shrink, Step,
+    StepKind,
 };
 
 use super::jobs::Jobs;
@@ -31,6 +32,8 @@ pub struct BoundSequence {
     pub page_tables: u64,
     pub table_bytes: u64,
     pub state: u64,
+    /// The table of its adapter, or 0.
+    pub lora: u64,
     /// The state that the sequence goes on from, if that is not its own.
     pub state_before: Option<u64>,
     /// A table with, for each page, the state that gets a snapshot at its end, or null.
@@ -41,6 +44,7 @@ pub struct BoundSequence {
 pub fn is_per_sequence(kind: &StepKind) -> bool {
     match kind {
         StepKind::Rope { .. }
+        | StepKind::Shrink(_)
         | StepKind::Attend(_)
         | StepKind::Conv { .. }
         | StepKind::Delta(_)
@@ -85,6 +89,7 @@ pub fn is_lasting(kind: &StepKind) -> bool {
         | StepKind::Linear(_)
         | StepKind::Glu { .. }
         | StepKind::AddBranch(_)
+        | StepKind::Shrink(_)
         | StepKind::Attend(_)
         | StepKind::Merge { .. }
         | StepKind::GatedNorm { .. }
@@ -120,6 +125,7 @@ impl Pass<'_> {
             }
             StepKind::Norm { residual, norm, out } => self.norm(residual, norm, out),
             StepKind::Linear(ref linear) => self.linear(workspace, linear, step.slot),
+            StepKind::Shrink(ref shrink @ Shrink { rms: None, .. }) => self.shrink(shrink),
             StepKind::Glu { gate, .. } if self.program.kernels.products.has_gated(gate.buffer) => Ok(()),
             StepKind::Glu { activation, gate, up, out } => self.glu(activation, gate, up, out),
             StepKind::AddBranch(ref add @ AddBranch { next: None, .. }) => self.add_branch(&self.branch_parameter(add)),
@@ -148,6 +154,7 @@ impl Pass<'_> {
             | StepKind::Combine(Combine { next: Some(_), .. })
             | StepKind::AddBranch(AddBranch { next: Some(_), .. })
             | StepKind::Pack { rms: Some(_), .. }
+            | StepKind::Shrink(Shrink { rms: Some(_), .. })
             | StepKind::Join { next: Some(_), .. }
             | StepKind::Attend(Attend { queries: Queries::Folded(_), .. })
             | StepKind::Attend(Attend { out: AttendOut::Partials { .. }, .. })

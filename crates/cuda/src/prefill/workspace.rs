@@ -61,6 +61,7 @@ impl Sizes {
                     grow(&mut sizes.slot, weights.iter().map(|&weight| layout.host_range(weight).len()).sum());
                 }
                 StepKind::Norm { .. }
+                | StepKind::Shrink(_)
                 | StepKind::Glu { .. }
                 | StepKind::Route(_)
                 | StepKind::Combine(_)

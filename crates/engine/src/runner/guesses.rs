@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use soliton_graph::{Sampled, TokenId};
 use soliton_plan::{Backend, Bindings, DecodeRow, Drafts, Launch, Mode, Split, Target};
 
-use super::{Runner, Weights};
+use super::{Runner, Weights, any_adapted};
 use crate::Error;
 use crate::programs::draft_target;
 use crate::speculation::GuessHead;
@@ -35,7 +35,7 @@ impl<B: Backend> Runner<B> {
     ) -> Result<(Vec<(TokenId, Sampled)>, Duration), Error> {
         self.count_launch(rows.len());
         let mode = Mode::Decode { rows: rows.len() };
-        let targets = [self.prepare_draft(&launch, head)?, self.begin(mode, Split::Off)?];
+        let targets = [self.prepare_draft(&launch, head)?, self.begin(mode, Split::Off, any_adapted(rows))?];
         let [drafter, checker] =
             self.programs.get_disjoint_mut(targets.each_ref()).map(|found| found.expect("it was just prepared"));
         let trace = self.trace.as_mut().and_then(|trace| trace.record(&checker.plan, mode));

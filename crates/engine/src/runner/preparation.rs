@@ -16,7 +16,7 @@ impl<B: Backend> Runner<B> {
                 self.order(Mode::Decode { rows }, Urgency::Needed)?;
                 self.order(Mode::Prefill { rows: 1 }, Urgency::Needed)?;
                 if settings.lookup || settings.draft_bytes > 0 || self.graph.has_mtp() {
-                    self.order_for_speculation()
+                    self.order_for_speculation(false)
                 } else {
                     Ok(())
                 }
@@ -30,19 +30,34 @@ impl<B: Backend> Runner<B> {
         all.into_iter().rev().try_for_each(|mode| self.order(mode, Urgency::Needed))
     }
 
+    /// The programs of rows with adapters, as far ahead as the others were built.
+    pub(super) fn order_adapted(&mut self, widest: usize) -> Result<(), Error> {
+        let modes = match self.ahead {
+            Ahead::Nothing => Vec::new(),
+            Ahead::Replies(rows) => vec![Mode::Prefill { rows: 1 }, Mode::Decode { rows }],
+            Ahead::Everything => classes(&self.backend, &self.graph, self.fit.chunk, widest),
+        };
+        modes.into_iter().rev().try_for_each(|mode| self.order_target(self.likely_target(mode, true), Urgency::Needed))
+    }
+
+    pub fn is_building(&self) -> bool {
+        self.orders.is_building()
+    }
+
     /// The classes that one sequence's draft tokens can reach.
     fn speculative_classes(&self) -> impl Iterator<Item = Mode> + use<B> {
         decode_classes(&self.backend, &self.graph, widest(1)).into_iter().skip(1)
     }
 
-    fn order_for_speculation(&mut self) -> Result<(), Error> {
+    fn order_for_speculation(&mut self, adapted: bool) -> Result<(), Error> {
         let drafts = draft_targets(&self.backend, &self.graph);
         drafts.into_iter().try_for_each(|target| self.order_target(target, Urgency::Spare))?;
-        self.speculative_classes().try_for_each(|mode| self.order(mode, Urgency::Spare))
+        self.speculative_classes()
+            .try_for_each(|mode| self.order_target(self.likely_target(mode, adapted), Urgency::Spare))
     }
 
     pub fn prepare_speculation(&mut self) -> Result<(), Error> {
-        self.speculative_classes().try_for_each(|mode| self.prepare(mode, self.decode_split).map(drop))?;
+        self.speculative_classes().try_for_each(|mode| self.prepare(mode, self.decode_split, false).map(drop))?;
         self.prepare_guesses()
     }
 
@@ -61,20 +76,23 @@ impl<B: Backend> Runner<B> {
         for mode in classes(&self.backend, &self.graph, self.fit.chunk, widest) {
             let all = splits(&self.graph, matches!(mode, Mode::Decode { .. }));
             for &split in if self.has_helper() { all } else { &[Split::Off] } {
-                self.prepare(mode, split)?;
+                self.prepare(mode, split, false)?;
+            }
+            if self.adapters.are_in_use() {
+                self.prepare(mode, Split::Off, true)?;
             }
         }
         self.prepare_guesses()
     }
 
     /// The most rows, up to `most`, that draft tokens can bring a launch of `rows` to without waiting for a program.
-    pub fn ready_rows(&mut self, rows: usize, most: usize) -> usize {
+    pub fn ready_rows(&mut self, rows: usize, most: usize, adapted: bool) -> usize {
         self.adopt_built();
         // Without a thread to build on, there are only fewer rows.
-        let _ = self.order_for_speculation();
-        let mut ready = self.likely_target(Mode::Decode { rows }).rows;
+        let _ = self.order_for_speculation(adapted);
+        let mut ready = self.likely_target(Mode::Decode { rows }, adapted).rows;
         while ready < most {
-            let next = self.likely_target(Mode::Decode { rows: ready + 1 });
+            let next = self.likely_target(Mode::Decode { rows: ready + 1 }, adapted);
             if !self.programs.contains_key(&next) {
                 break;
             }
@@ -87,14 +105,14 @@ impl<B: Backend> Runner<B> {
     pub fn shortest_prepared_chunk(&self) -> usize {
         let prepared = |&rows: &usize| {
             let class = self.backend.target(&self.graph, Mode::Prefill { rows }).rows;
-            self.programs.keys().any(|target| !target.decode && target.rows == class)
+            self.programs.keys().any(|target| !target.decode && !target.adapted && target.rows == class)
         };
         (1..=self.fit.chunk.min(self.fit.context)).find(prepared).unwrap_or(1)
     }
 
     /// There is room for the scratch of one split of each class, so only one is ordered.
-    fn likely_target(&self, mode: Mode) -> Target {
-        let target = self.backend.target(&self.graph, mode);
+    fn likely_target(&self, mode: Mode, adapted: bool) -> Target {
+        let target = self.backend.target(&self.graph, mode).adapted_if(adapted);
         Target { split: if target.decode { self.decode_split } else { Split::Off }, ..target }
     }
 
@@ -103,7 +121,7 @@ impl<B: Backend> Runner<B> {
     }
 
     fn order(&mut self, mode: Mode, urgency: Urgency) -> Result<(), Error> {
-        self.order_target(self.likely_target(mode), urgency)
+        self.order_target(self.likely_target(mode, false), urgency)
     }
 
     fn order_target(&mut self, target: Target, urgency: Urgency) -> Result<(), Error> {
@@ -120,7 +138,7 @@ impl<B: Backend> Runner<B> {
         while let Some((target, built)) = self.orders.take_built_decode() {
             // Loading the weights can change how a back end decodes.
             let current = self.backend.target(&self.graph, Mode::Decode { rows: target.rows });
-            if target != (Target { split: target.split, draft: target.draft, ..current }) {
+            if target != (Target { split: target.split, draft: target.draft, ..current.adapted_if(target.adapted) }) {
                 continue;
             }
             if let Err(error) = built.map_err(Error::from).and_then(|built| self.adopt(built)) {
@@ -148,8 +166,8 @@ impl<B: Backend> Runner<B> {
     }
 
     /// Waits for a program, or builds it, and returns its key.
-    pub(super) fn prepare(&mut self, mode: Mode, split: Split) -> Result<Target, Error> {
-        let target = Target { split, ..self.backend.target(&self.graph, mode) };
+    pub(super) fn prepare(&mut self, mode: Mode, split: Split, adapted: bool) -> Result<Target, Error> {
+        let target = Target { split, ..self.backend.target(&self.graph, mode).adapted_if(adapted) };
         self.prepare_target(target).map(|()| target)
     }
 

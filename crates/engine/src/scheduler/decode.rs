@@ -91,7 +91,8 @@ impl<B: Backend> Scheduler<B> {
         if is_fixed || self.speculator.is_on() && !self.runner.traces_next_launch() {
             if !is_fixed {
                 let rows = parts.iter().map(|part| part.known).sum();
-                room = self.runner.ready_rows(rows, rows + room) - rows;
+                let adapted = parts.iter().any(|part| self.running[part.index].history.adapter.is_some());
+                room = self.runner.ready_rows(rows, rows + room, adapted) - rows;
                 self.speculator.can_guess = self.runner.can_guess();
             }
             let slots = self.running.iter_mut().enumerate();

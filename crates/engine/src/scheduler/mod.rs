@@ -108,6 +108,11 @@ impl<B: Backend> Scheduler<B> {
             Command::PrepareSpeculation(reply) => drop(reply.send(self.runner.prepare_speculation())),
             Command::Swap(swap) => self.swaps.push_back(swap),
             Command::Draft(draft) => self.speculator.set_draft(draft, &self.fit),
+            Command::LoadAdapter(lora, reply) => {
+                let widest = self.widest();
+                let _ = reply.send(self.status.lost().map_or_else(|| self.runner.load_adapter(lora, widest), Err));
+            }
+            Command::IsBuilding(reply) => drop(reply.send(self.runner.is_building())),
             Command::FixDraftTokens(count) => self.speculator.fixed = count,
             Command::FixGuessHead(head) => self.speculator.fixed_head = head,
             Command::InjectLoss => self.runner.lose_device = true,

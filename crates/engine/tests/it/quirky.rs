@@ -96,6 +96,7 @@ impl<B: Backend> Backend for Quirky<B> {
         target(graph: &Graph, mode: Mode) -> Target;
         tiles(plan: &Plan, step: &Step) -> Vec<Tile>;
         weight_bytes(graph: &Graph, source: &dyn TensorSource) -> Result<Vec<u64>, Error>;
+        lora_bytes(graph: &Graph, lora: &soliton_graph::Lora) -> u64;
         page_bytes(graph: &Graph) -> u64;
         state_bytes(graph: &Graph) -> u64;
     }
@@ -103,6 +104,7 @@ impl<B: Backend> Backend for Quirky<B> {
     delegate! { &mut self
         read_bandwidth() -> Result<f64, Error>;
         load_weights(graph: &Graph, source: &dyn TensorSource) -> Result<B::Weights, Error>;
+        load_lora(graph: &Graph, lora: &soliton_graph::Lora) -> Result<soliton_plan::LoadedLora, Error>;
         new_cache(graph: &Graph) -> Result<B::Cache, Error>;
         grow_cache(cache: &mut B::Cache, pages: usize) -> Result<(), Error>;
         grow_states(cache: &mut B::Cache, states: usize) -> Result<(), Error>;

@@ -7,6 +7,7 @@ mod modules;
 mod options;
 mod read;
 mod rounding;
+mod unmerged;
 mod vocabulary;
 mod write;
 

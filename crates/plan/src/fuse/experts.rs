@@ -145,7 +145,7 @@ impl Fuser<'_> {
             let element = if is_down { fuser.target.projections } else { fuser.target.activations };
             let out = fuser.add_buffer(Buffer::new(element, choices, parts[0].width));
             Routed {
-                linear: Linear { input: input.buffer, rms: input.rms, parts, scale: 1.0, epilogue, out },
+                linear: Linear { input: input.buffer, rms: input.rms, parts, shrunk: None, scale: 1.0, epilogue, out },
                 input_per_choice: is_down,
                 routes: routes.buffer,
                 routing,
@@ -163,14 +163,15 @@ impl Fuser<'_> {
     /// Gives the term that is left for the combining step to add, unless it has gone to `sum`.
     fn shared_expert(&mut self, input: Input, shared: &SharedExpert, sum: &mut Sum) -> Option<SharedTerm> {
         let hidden = self.glu(input, [shared.gate, shared.up], shared.activation);
-        let output = self.store("down", Input { buffer: hidden, rms: None }, shared.down, 1.0);
+        let (output, down_steps) =
+            self.apart(|fuser| fuser.store("down", Input { buffer: hidden, rms: None }, shared.down, 1.0));
+        let (gate, gate_steps) = self.apart(|fuser| match shared.mixing {
+            Mixing::Gated(gate) => Some(fuser.store("shared_gate", input, gate, 1.0)),
+            Mixing::Plain | Mixing::Normed { .. } => None,
+        });
+        self.side_by_side([down_steps, gate_steps]);
         match shared.mixing {
-            Mixing::Plain => Some(SharedTerm { output, gate: None }),
-            Mixing::Gated(gate) => {
-                let gate = self.store("shared_gate", input, gate, 1.0);
-                self.steps.last_mut().expect("a step has just been added").beside = true;
-                Some(SharedTerm { output, gate: Some(gate) })
-            }
+            Mixing::Plain | Mixing::Gated(_) => Some(SharedTerm { output, gate }),
             Mixing::Normed { shared: norm, .. } => {
                 self.add_normed(sum, output, norm);
                 None

@@ -11,7 +11,7 @@ use soliton_graph::{Activation, Graph};
 use crate::{
     AddBranch, Append, Attend, AttendOut, Buffer, BufferId, COLUMN_GROUP, Channels, Columns, Combine, Delta, Element,
     Epilogue, FoldedNorm, Job, Lane, Linear, Part, PlanError, Queries, Rms, Rope, Routed, Rows, SEGMENT, SEGMENT_WORDS,
-    Split, Step, StepKind, Target, split,
+    SHRUNK_WORDS, Shrink, Split, Step, StepKind, Target, split,
 };
 
 /// What a linear step reads.
@@ -41,6 +41,8 @@ struct Fuser<'a> {
     rows: Rows,
     /// The per-layer inputs of those rows.
     layer_inputs: Option<BufferId>,
+    /// Whether the linear steps being added take adapters.
+    adapted: bool,
 }
 
 /// The first buffer.
@@ -50,6 +52,7 @@ pub(crate) fn fuse(graph: &Graph, target: &Target) -> Result<(Vec<Step>, Vec<Buf
     assert!(target.decode || !target.fold_norm, "a folded norm cannot select output rows");
     assert!(!target.decode || target.split != Split::Wavefront, "only prefill has halves");
     assert!(!target.stage || target.workers.is_none(), "tasks cannot wait for a stage");
+    assert!(!target.adapted || (target.split == Split::Off && target.draft.is_none()), "neither knows of adapters");
     let decoder = graph.decoder()?;
     refuse_unaligned_inputs(graph, &decoder)?;
     let mut fuser = Fuser {
@@ -60,6 +63,7 @@ pub(crate) fn fuse(graph: &Graph, target: &Target) -> Result<(Vec<Step>, Vec<Buf
         buffers: Vec::new(),
         rows: Rows::All,
         layer_inputs: None,
+        adapted: target.adapted,
     };
 
     fuser.buffer(Element::F32, decoder.width);
@@ -80,6 +84,7 @@ pub(crate) fn fuse(graph: &Graph, target: &Target) -> Result<(Vec<Step>, Vec<Buf
             passes.push(fuser.take_segments());
         }
     }
+    fuser.adapted = false;
     let trunk = fuser.steps.len();
     fuser.head(decoder.head, graph.vocab(), |fuser| {
         decoder.mtp.iter().for_each(|mtp| fuser.keep_mtp_current(mtp, decoder.head.norm));
@@ -142,7 +147,14 @@ impl Fuser<'_> {
         epilogue: Epilogue,
         out: BufferId,
     ) {
-        self.push(name, StepKind::Linear(Linear { input: input.buffer, rms: input.rms, parts, scale, epilogue, out }));
+        let Input { buffer: input, rms } = input;
+        let shrunk = self.adapted.then(|| {
+            let out = self.buffer(Element::F32, parts.len() * SHRUNK_WORDS);
+            let weights = parts.iter().map(|part| part.weight).collect();
+            self.push("shrink", StepKind::Shrink(Shrink { input, rms, weights, out }));
+            out
+        });
+        self.push(name, StepKind::Linear(Linear { input, rms, parts, shrunk, scale, epilogue, out }));
     }
 
     /// Stores the outputs of `projections` side by side. Returns the buffer, and where each starts.

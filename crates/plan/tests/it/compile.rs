@@ -25,6 +25,7 @@ pub const DECODE: Target = Target {
     expert_slots: 4,
     fold_experts: false,
     draft: None,
+    adapted: false,
     stage: false,
     split: Split::Off,
     workers: Some(4),

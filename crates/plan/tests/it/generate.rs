@@ -79,6 +79,7 @@ pub fn plan(seed: u64, pieces: usize) -> Verified {
         expert_slots: 3,
         fold_experts: decode && seed.is_multiple_of(2),
         draft: None,
+        adapted: false,
         stage: workers.is_none() && !dice.one_in(3),
         split: dice.pick(&[Split::Off, Split::Plain, if decode { Split::Plain } else { Split::Wavefront }]),
         workers,

@@ -1,5 +1,6 @@
 // What a linear task does with its finished sums.
 #pragma once
+#include "lora.cuh"
 #include "megakernel/linear/weights.cuh"
 
 // One product multiplies a pair of groups (16 weight rows) by an octet (8 rows of the batch).
@@ -97,6 +98,13 @@ struct Outputs {
     const Linear& op = c.task.linear;
     u32 row = row_in(octet);
     float y[2] = {fmaf(sum.x, scale, bias[0]), fmaf(sum.y, scale, bias[1])};
+    if (has(ADAPTERS) && op.shrunk.pitch) {
+#pragma unroll
+      for (u32 half = 0; half < 2; half++) {
+        u32 part = op.epilogue == GLU ? half : ups;
+        expand<1>(&y[half], c.row_of<float>(op.shrunk, row) + part * SHRUNK_WORDS, columns[half]);
+      }
+    }
     if (has(LINEAR_SCALES)) {
       y[0] *= op.scale;
       y[1] *= op.scale;

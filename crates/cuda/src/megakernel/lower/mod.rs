@@ -8,7 +8,7 @@ use std::f32::consts::LOG2_E;
 use soliton_graph::{AttentionSpec, Heads, KvLayerId, Recurrence, WeightId};
 use soliton_plan::{
     AddBranch, Attend, AttendOut, BufferId, COLUMN_GROUP, Columns, Delta, Epilogue, EventId, FoldedNorm, Linear, Part,
-    Plan, Queries, Rms, Rope, StepId, StepKind, TaskId,
+    Plan, Queries, Rms, Rope, SHRUNK_WORDS, Shrink, StepId, StepKind, TaskId,
 };
 
 use super::task::{self, Body, Kind, Matrix};
@@ -39,6 +39,7 @@ impl Lowering<'_> {
             | StepKind::Route(_)
             | StepKind::Combine(_)
             | StepKind::Norm { .. }
+            | StepKind::Shrink(_)
             | StepKind::Glu { .. }
             | StepKind::Rope { .. }
             | StepKind::Attend(_)
@@ -112,6 +113,7 @@ impl Lowering<'_> {
             StepKind::Pair(ref pair) => (Kind::Pair, self.pair(pair, part).into()),
             StepKind::Carry(carry) => (Kind::Carry, self.carry(carry).into()),
             StepKind::Linear(ref linear) => (Kind::Linear, self.linear(linear, part).into()),
+            StepKind::Shrink(ref shrink) => (Kind::Shrink, self.shrink(shrink, part).into()),
             StepKind::Rope { ref rope, queries } => {
                 (Kind::Rope, task::Attention { queries: self.matrix(queries), ..self.rope(rope) }.into())
             }
@@ -219,6 +221,16 @@ impl Lowering<'_> {
         }
     }
 
+    fn shrunk(&self, buffer: BufferId, part: usize) -> Matrix {
+        self.columns(Columns { buffer, column: part * SHRUNK_WORDS })
+    }
+
+    fn shrink(&self, shrink: &Shrink, part: usize) -> task::Shrink {
+        let task::Linear { input, squares, depth, eps, .. } = self.input(shrink.input, shrink.rms);
+        let (out, slot) = (self.shrunk(shrink.out, part), shrink.weights[part].0);
+        task::Shrink { input, squares, out, slot, depth, eps, ..Default::default() }
+    }
+
     fn linear(&self, linear: &Linear, part: usize) -> task::Linear {
         let packing = |part: Part| self.weights.packing(part.weight);
         let is_glu = matches!(linear.epilogue, Epilogue::Glu(_));
@@ -230,6 +242,7 @@ impl Lowering<'_> {
             formats: parts.map(|part| packing(part).id),
             blob_bytes: parts.map(|part| packing(part).blob_bytes),
             scale: linear.scale,
+            shrunk: linear.shrunk.map(|buffer| self.shrunk(buffer, part)).unwrap_or_default(),
             ..self.input(linear.input, linear.rms)
         };
         let epilogue = match linear.epilogue {
