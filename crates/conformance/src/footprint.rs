@@ -5,11 +5,15 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
-use soliton_graph::{CacheFormat, Format, Heads, Home, LogitsProcessors, Penalties, Sampled, Sampling};
-use soliton_plan::{Access, BufferId, Error, Plan, Resource, StepKind, TaskId};
+use soliton_graph::{CacheFormat, Format, Graph, Heads, Home, LogitsProcessors, Penalties, Sampled, Sampling};
+use soliton_plan::{
+    Access, Backend, BufferId, Error, LoadedLora, Mode, Plan, Resource, Split, StepKind, Target, TaskId, Verified,
+    compile,
+};
 
-use crate::{Block, Check, Failure, LayerInputs, Mixture, Shape, SharedExpert, ensure};
+use crate::{Block, Check, Failure, LayerInputs, Mixture, Shape, SharedExpert, ensure, random_lora};
 
 /// Every byte of it is set, in every float format.
 const NAN: u8 = 0xFF;
@@ -43,7 +47,7 @@ pub trait Stepper {
 }
 
 /// Between them they have every kind of step and of epilogue, and widths that need padding.
-pub fn shapes() -> [Shape; 4] {
+fn shapes() -> [Shape; 4] {
     let helped = Home::Host { helped_in_decode: true, helped_in_prefill: true };
     let odd = |shape| Shape { width: 30, inner: 43, vocab: 531, ranges: vec![(21, helped)], ..shape };
     let hybrid = Shape { blocks: vec![Block::Delta, Block::FeedForward, Block::Attention], ..Shape::hybrid() };
@@ -60,12 +64,32 @@ pub fn shapes() -> [Shape; 4] {
 }
 
 /// Between them they have every step of a mixture of experts.
-pub fn shapes_with_experts() -> [Shape; 2] {
+fn shapes_with_experts() -> [Shape; 2] {
     let with = |shared, shape| {
         let mixture = Mixture { shared: Some(shared), expert_scales: true, ..Mixture::of(11, 3) };
         Shape { blocks: vec![Block::Experts; 2], inner: 43, mixture, ..shape }
     };
     [with(SharedExpert::Gated, Shape::small()), with(SharedExpert::Normed, Shape::combined())]
+}
+
+/// The plan of `mode`: with a helper's steps, or with those of an adapter for every row.
+pub fn plan<B: Backend>(
+    backend: &mut B,
+    graph: &Arc<Graph>,
+    mode: Mode,
+    adapted: bool,
+) -> Result<(Verified, Option<LoadedLora>), Error> {
+    let split = if adapted { Split::Off } else { Split::Plain };
+    let target = Target { split, ..backend.target(graph, mode).adapted_if(adapted) };
+    let plan = compile(graph, target, |plan, step| backend.tiles(plan, step))?;
+    let lora = adapted.then(|| backend.load_lora(graph, &random_lora(graph, 1, 19, 1).by_slot(graph)));
+    Ok((plan, lora.transpose()?))
+}
+
+/// Each shape, and whether it takes adapters.
+pub fn cases() -> impl Iterator<Item = (Shape, bool)> {
+    let [first, ..] = shapes();
+    shapes().into_iter().chain(shapes_with_experts()).map(|shape| (shape, false)).chain([(first, true)])
 }
 
 /// The slot of a routed step that wrote each row of a buffer that has a row for each choice.

@@ -106,6 +106,8 @@ impl Backend for Cpu {
     type Cache = Cache;
     type Program = Program;
 
+    const RUNS_ON_HOST: bool = true;
+
     fn name(&self) -> String {
         let plural = if self.workers() == 1 { "" } else { "s" };
         format!("cpu ({} thread{plural}, {})", self.workers(), self.isa.name())

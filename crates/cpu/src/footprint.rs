@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use soliton_conformance::Model;
 use soliton_conformance::footprint::{self, POSITION, SAMPLING, Stepper};
 use soliton_graph::{Sampled, TokenId};
-use soliton_plan::{Access, Backend, Error, Mailbox, Mode, PageId, Plan, Resource, Split, StateId, TaskId, Verified};
+use soliton_plan::{
+    Access, Backend, Error, LoadedLora, Mailbox, Mode, PageId, Plan, Resource, StateId, TaskId, Verified,
+};
 
 use crate::input::Input;
 use crate::kernels::{Output, Run, Want, Workspace};
@@ -23,6 +25,7 @@ struct Bench {
     cpu: Cpu,
     plan: Verified,
     weights: Weights,
+    lora: Option<LoadedLora>,
     scratch: Region,
     cache: Cache,
     mailbox: Mailbox,
@@ -32,13 +35,13 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(model: &Model, workers: usize, mode: Mode) -> Result<Self, Error> {
+    fn new(model: &Model, workers: usize, mode: Mode, adapted: bool) -> Result<Self, Error> {
         let (rows, sequences) = match mode {
             Mode::Prefill { rows } => (rows, 1),
             Mode::Decode { rows } => (rows, rows),
         };
         let mut cpu = Cpu::new(Options { workers: Some(workers), ..Options::default() })?;
-        let plan = cpu.plan_split(&model.graph, mode, Split::Plain)?;
+        let (plan, lora) = footprint::plan(&mut cpu, &model.graph, mode, adapted)?;
         let each = PAGES * model.graph.cache_groups().len();
         let pages: Vec<_> = (0..sequences * each).map(PageId::from_index).collect();
         let mut cache = cpu.new_cache(&model.graph)?;
@@ -52,6 +55,7 @@ impl Bench {
             tables: pages.chunks(each).map(<[_]>::to_vec).collect(),
             cpu,
             plan,
+            lora,
             cache,
             rows,
         })
@@ -79,7 +83,10 @@ impl Bench {
         let input = |row: usize| {
             let (sequence, position) = if decode { (row, POSITION) } else { (0, POSITION + row) };
             let (pages, state) = (&self.tables[sequence][..], StateId::from_index(sequence));
-            Input::new(TokenId::from_index(row + 1), position, pages, state)
+            Input {
+                lora: self.lora.as_ref().map(LoadedLora::get),
+                ..Input::new(TokenId::from_index(row + 1), position, pages, state)
+            }
         };
         let inputs: Vec<_> = (0..self.rows).map(input).collect();
         let processors = footprint::processors();
@@ -163,11 +170,11 @@ impl Stepper for Bench {
 
 #[test]
 fn each_task_touches_only_what_it_declares_and_an_undeclared_write_or_read_is_caught() {
-    for shape in footprint::shapes().into_iter().chain(footprint::shapes_with_experts()) {
+    for (shape, adapted) in footprint::cases() {
         for (workers, mode) in
             [(5, Mode::Decode { rows: 1 }), (3, Mode::Decode { rows: 3 }), (2, Mode::Prefill { rows: 37 })]
         {
-            let mut bench = Bench::new(&shape.model(), workers, mode).unwrap();
+            let mut bench = Bench::new(&shape.model(), workers, mode, adapted).unwrap();
             assert_eq!(footprint::check(&mut bench), Ok(()), "{mode:?} {shape:?}");
         }
     }

@@ -8,7 +8,7 @@ use soliton_plan::{Backend, MAX_DECODE_ROWS, PAGE_POSITIONS, Runtime, Split, Tar
 use crate::error::size;
 use crate::programs::{classes, draft_targets, grid, is_helped, splits};
 use crate::speculation::RESERVED_STATES;
-use crate::{Error, Geometry, Placement, Settings, SplitSettings, states};
+use crate::{Error, Geometry, MAX_GUESSERS, Placement, Settings, SplitSettings, states};
 
 /// The share of free memory left alone, for kernels, libraries' workspaces and other programs.
 const HEADROOM_DIVISOR: u64 = 32;
@@ -178,7 +178,7 @@ impl Needs {
                 scratch += compile(graph, adapted, |_, _| Vec::new())?.scratch_bytes as u64;
             }
         }
-        for target in draft_targets(backend, graph) {
+        for target in draft_targets(backend, graph, MAX_GUESSERS) {
             scratch += compile(graph, Target { workers: None, ..target }, |_, _| Vec::new())?.scratch_bytes as u64;
         }
         let weights = match settings.host_memory {

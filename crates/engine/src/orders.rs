@@ -2,10 +2,14 @@
 
 use std::num::NonZero;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use soliton_plan::{Builder, Built, Error, Target};
+
+/// The share of an engine's life that may go to spare programs, if their builds slow its runs.
+const SPARE_SHARE: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Urgency {
@@ -35,18 +39,34 @@ pub(crate) struct Orders<P> {
     pending: Vec<Order<P>>,
     /// How many builds can run at once without slowing each other, given that two threads may share a core.
     lanes: usize,
-    /// It guards no other data, so its ordering is relaxed.
+    began: Instant,
+    spares: u32,
+    /// The nanoseconds that the latest build took, or 0. It and `closed` guard no other data, so their ordering is relaxed.
+    latest: Arc<AtomicU64>,
     closed: Arc<AtomicBool>,
 }
 
 impl<P: Send + 'static> Orders<P> {
     pub fn new() -> Self {
         let lanes = (thread::available_parallelism().map_or(1, NonZero::get) / 2).max(1);
-        Self { pending: Vec::new(), lanes, closed: Arc::default() }
+        Self {
+            pending: Vec::new(),
+            lanes,
+            began: Instant::now(),
+            spares: 0,
+            latest: Arc::default(),
+            closed: Arc::default(),
+        }
     }
 
     pub fn contains(&self, target: Target) -> bool {
         self.pending.iter().any(|order| order.target == target)
+    }
+
+    /// Whether one more spare build would keep them all within their share.
+    pub fn affords_spare(&self) -> bool {
+        let each = Duration::from_nanos(self.latest.load(Ordering::Relaxed));
+        !each.is_zero() && each * (self.spares + 1) <= self.began.elapsed().mul_f64(SPARE_SHARE)
     }
 
     pub fn is_building(&self) -> bool {
@@ -61,13 +81,17 @@ impl<P: Send + 'static> Orders<P> {
         let earlier: Vec<_> = self.pending[..earlier].iter().map(|order| order.ended.clone()).collect();
         let (running, ended) = flume::bounded(0);
         let builder = Arc::clone(builder);
-        let closed = Arc::clone(&self.closed);
+        let (closed, latest) = (Arc::clone(&self.closed), Arc::clone(&self.latest));
+        self.spares += u32::from(urgency == Urgency::Spare);
         let build = move || {
             let _running = running;
             for order in earlier {
                 let _ = order.recv();
             }
-            (!closed.load(Ordering::Relaxed)).then(|| builder(target))
+            let start = Instant::now();
+            let outcome = (!closed.load(Ordering::Relaxed)).then(|| builder(target));
+            latest.store(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+            outcome
         };
         let thread = thread::Builder::new().name("soliton-build".into()).spawn(build);
         let thread = thread.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?;

@@ -34,9 +34,10 @@ pub(crate) fn draft_target(backend: &impl Backend, graph: &Graph, mode: Mode, he
     Target { draft: Some(head.tokens(graph.vocab())), ..backend.target(graph, mode) }
 }
 
-/// All of those, if there is such a layer.
-pub(crate) fn draft_targets(backend: &impl Backend, graph: &Graph) -> Vec<Target> {
-    let classes = if graph.has_mtp() { decode_classes(backend, graph, MAX_GUESSERS) } else { Vec::new() };
+/// All of those for up to so many sequences, if there is such a layer.
+pub(crate) fn draft_targets(backend: &impl Backend, graph: &Graph, sequences: usize) -> Vec<Target> {
+    let classes =
+        if graph.has_mtp() { decode_classes(backend, graph, sequences.min(MAX_GUESSERS)) } else { Vec::new() };
     let of_class = |mode| [GuessHead::Short, GuessHead::Whole].map(|head| draft_target(backend, graph, mode, head));
     let mut targets: Vec<_> = classes.into_iter().flat_map(of_class).collect();
     targets.dedup();

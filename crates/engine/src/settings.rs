@@ -10,7 +10,7 @@ use soliton_plan::MAX_DECODE_ROWS;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ahead {
     Nothing,
-    /// Those that this many sequences need to generate together, and those of speculation.
+    /// Those that this many sequences need to generate together, and on a GPU those of speculation.
     Replies(usize),
     /// Those of [`Engine::warm_up`](crate::Engine::warm_up).
     Everything,

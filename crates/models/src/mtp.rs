@@ -58,7 +58,16 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The same if there is a layer. One that cannot be used gets a warning.
+    /// What any layer would add to every step, even one with no guess, as a share of the model's weights: it has to keep
+    /// its cache current.
+    pub fn mtp_upkeep(&self) -> f64 {
+        let Some(Mtp { config, .. }) = &self.mtp else { return 0.0 };
+        let heads = config.full.heads;
+        let added = config.width * (2 * config.width + (heads.query + 2 * heads.kv) * heads.dim);
+        added as f64 / self.graph.weights().iter().map(|spec| spec.rows * spec.columns).sum::<usize>() as f64
+    }
+
+    /// As [`Self::include_mtp`], if there is a layer. One that cannot be used gets a warning.
     pub fn include_any_mtp(&mut self) {
         match self.include_mtp() {
             Ok(()) | Err(Error::NotFound(_)) => {}

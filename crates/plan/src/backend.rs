@@ -261,6 +261,9 @@ pub trait Backend: Send + 'static {
     /// The most steps in one decode launch.
     const MAX_STEPS: usize = 64;
 
+    /// Whether its work needs the cores on which programs are built.
+    const RUNS_ON_HOST: bool = false;
+
     /// Such as `cuda:0 (NVIDIA H100 80GB HBM3)` or `cpu (8 threads, AVX2)`.
     fn name(&self) -> String;
 

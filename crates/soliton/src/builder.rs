@@ -16,6 +16,9 @@ use crate::{Device, Dispatch, Encoder, Error, ErrorKind, Fault, Helper, KvCache,
 const GPU_CHUNK: usize = 2048;
 const CPU_CHUNK: usize = 512;
 
+/// `auto` may lose 3%, and its wrong draft tokens may take half of that. Published models are under 1%.
+const MOST_MTP_UPKEEP: f64 = 0.015;
+
 /// A whole chunk would stop the CPU's streams for seconds. Chunks of 128 prefill about a fifth slower, and of 64 a third.
 const CPU_ROWS_BETWEEN_LAUNCHES: usize = 128;
 
@@ -323,7 +326,9 @@ impl ModelBuilder {
             checkpoint.load_adapter(folder, self.quant.map(Quant::recipe), precision).map_err(Error::checkpoint)?;
         }
         match self.speculation {
-            Speculation::Auto if self.draft.is_none() => checkpoint.include_any_mtp(),
+            Speculation::Auto if self.draft.is_none() && checkpoint.mtp_upkeep() <= MOST_MTP_UPKEEP => {
+                checkpoint.include_any_mtp()
+            }
             Speculation::Mtp => checkpoint.include_mtp().map_err(|error| {
                 let error = Error::checkpoint(error);
                 Error::new(error.kind(), format!("{error}; use --speculate auto"))

@@ -5,7 +5,7 @@ use soliton_plan::{Backend, Builder, Built, Mode, Split, Target};
 use super::{Prepared, Runner, Weights};
 use crate::orders::Urgency;
 use crate::programs::{classes, decode_classes, draft_targets, splits, widest};
-use crate::{Ahead, Error, Settings};
+use crate::{Ahead, Error, MAX_GUESSERS, Settings};
 
 impl<B: Backend> Runner<B> {
     /// Decode comes first, since its kernel is the slowest to compile. All classes of prefill share their kernels.
@@ -16,7 +16,7 @@ impl<B: Backend> Runner<B> {
                 self.order(Mode::Decode { rows }, Urgency::Needed)?;
                 self.order(Mode::Prefill { rows: 1 }, Urgency::Needed)?;
                 if settings.lookup || settings.draft_bytes > 0 || self.graph.has_mtp() {
-                    self.order_for_speculation(false)
+                    self.order_for_speculation(rows, false)
                 } else {
                     Ok(())
                 }
@@ -49,11 +49,17 @@ impl<B: Backend> Runner<B> {
         decode_classes(&self.backend, &self.graph, widest(1)).into_iter().skip(1)
     }
 
-    fn order_for_speculation(&mut self, adapted: bool) -> Result<(), Error> {
-        let drafts = draft_targets(&self.backend, &self.graph);
-        drafts.into_iter().try_for_each(|target| self.order_target(target, Urgency::Spare))?;
-        self.speculative_classes()
-            .try_for_each(|mode| self.order_target(self.likely_target(mode, adapted), Urgency::Spare))
+    /// For so many `sequences`. Where builds slow the runs, a short process orders few of them, or none.
+    fn order_for_speculation(&mut self, sequences: usize, adapted: bool) -> Result<(), Error> {
+        let mut targets = draft_targets(&self.backend, &self.graph, sequences);
+        targets.extend(self.speculative_classes().map(|mode| self.likely_target(mode, adapted)));
+        for target in targets {
+            if B::RUNS_ON_HOST && !self.orders.affords_spare() {
+                break;
+            }
+            self.order_target(target, Urgency::Spare)?;
+        }
+        Ok(())
     }
 
     pub fn prepare_speculation(&mut self) -> Result<(), Error> {
@@ -62,12 +68,14 @@ impl<B: Backend> Runner<B> {
     }
 
     fn prepare_guesses(&mut self) -> Result<(), Error> {
-        draft_targets(&self.backend, &self.graph).into_iter().try_for_each(|target| self.prepare_target(target))
+        draft_targets(&self.backend, &self.graph, MAX_GUESSERS)
+            .into_iter()
+            .try_for_each(|target| self.prepare_target(target))
     }
 
-    /// Whether an MTP layer could guess without waiting for a program.
-    pub fn can_guess(&self) -> bool {
-        draft_targets(&self.backend, &self.graph).iter().all(|target| self.programs.contains_key(target))
+    /// Whether an MTP layer could guess for so many sequences without waiting for a program.
+    pub fn can_guess(&self, sequences: usize) -> bool {
+        draft_targets(&self.backend, &self.graph, sequences).iter().all(|target| self.programs.contains_key(target))
     }
 
     /// Builds every program for chunks, and for launches of up to `widest` rows.
@@ -89,7 +97,7 @@ impl<B: Backend> Runner<B> {
     pub fn ready_rows(&mut self, rows: usize, most: usize, adapted: bool) -> usize {
         self.adopt_built();
         // Without a thread to build on, there are only fewer rows.
-        let _ = self.order_for_speculation(adapted);
+        let _ = self.order_for_speculation(rows, adapted);
         let mut ready = self.likely_target(Mode::Decode { rows }, adapted).rows;
         while ready < most {
             let next = self.likely_target(Mode::Decode { rows: ready + 1 }, adapted);

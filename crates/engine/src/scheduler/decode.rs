@@ -93,7 +93,7 @@ impl<B: Backend> Scheduler<B> {
                 let rows = parts.iter().map(|part| part.known).sum();
                 let adapted = parts.iter().any(|part| self.running[part.index].history.adapter.is_some());
                 room = self.runner.ready_rows(rows, rows + room, adapted) - rows;
-                self.speculator.can_guess = self.runner.can_guess();
+                self.speculator.can_guess = self.runner.can_guess(parts.len());
             }
             let slots = self.running.iter_mut().enumerate();
             let (wanting, mut wants): (Vec<_>, Vec<_>) =

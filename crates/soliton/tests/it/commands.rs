@@ -18,8 +18,8 @@ fn the_streamed_reply_is_the_json_text_and_a_piped_prompt_is_an_argument() {
     for key in ["device", "placement", "kernel_compiles", "plans_built", "launches", "helper_jobs", "replays"] {
         assert!(!reply["stats"][key].is_null(), "{key}");
     }
-    // Speculation adds steps of 2, 4, 8 and 16 rows, whether or not it comes to use them.
-    assert_eq!(reply["stats"]["plans_built"], 6);
+    // Speculation adds steps of 2, 4, 8 and 16 rows, as far as so short a process can afford them.
+    assert!((2..=6).contains(&reply["stats"]["plans_built"].as_u64().unwrap()));
     assert_eq!(json(&mut run("hello --speculate none"))["stats"]["plans_built"], 2);
 }
 

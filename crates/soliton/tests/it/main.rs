@@ -19,6 +19,7 @@ macro_rules! on_each_device {
     };
 }
 
+mod adapters;
 mod bad_input;
 mod changes;
 mod commands;

@@ -7,8 +7,8 @@ use soliton_conformance::Model;
 use soliton_conformance::footprint::{self, POSITION, SAMPLING, Stepper};
 use soliton_graph::{MAX_TAPS, Sampled, TokenId};
 use soliton_plan::{
-    Access, Backend, BufferId, DecodeRow, Element, Error, Launch, Mailbox, Mode, PageId, Plan, Resource, SEGMENT,
-    Split, StateId, Step, StepKind, TaskId,
+    Access, Backend, BufferId, DecodeRow, Element, Error, Launch, LoadedLora, Mailbox, Mode, PageId, Plan, Resource,
+    SEGMENT, StateId, Step, StepKind, TaskId,
 };
 
 use super::{Lowering, Program};
@@ -26,17 +26,18 @@ const PAGES: usize = 2;
 struct Bench {
     program: Program,
     weights: Weights,
+    lora: Option<LoadedLora>,
     cache: Cache,
     mailbox: Mailbox,
     tables: Vec<Vec<PageId>>,
 }
 
 impl Bench {
-    fn new(model: &Model, rows: usize) -> Result<Self, Error> {
+    fn new(model: &Model, rows: usize, adapted: bool) -> Result<Self, Error> {
         let options = Options { workers: Some(6), ..Options::default() };
         let mut cuda = Cuda::new(options.clone())?;
         let weights = cuda.load_weights(&model.graph, &model.weights)?;
-        let plan = cuda.plan_split(&model.graph, Mode::Decode { rows }, Split::Plain)?;
+        let (plan, lora) = footprint::plan(&mut cuda, &model.graph, Mode::Decode { rows }, adapted)?;
         let each = PAGES * model.graph.cache_groups().len();
         let pages: Vec<_> = (0..rows * each).map(PageId::from_index).collect();
         let mut cache = cuda.new_cache(&model.graph)?;
@@ -51,7 +52,7 @@ impl Bench {
         program.queues = Some(DeviceBuffer::from_slice(cuda.device(), &[0u32, 1], "a queue")?);
         // This makes room for the processed logits.
         program.sampler.choices(&vec![(SAMPLING, Some(&footprint::processors())); rows])?;
-        Ok(Self { program, weights, cache, mailbox, tables: pages.chunks(each).map(<[_]>::to_vec).collect() })
+        Ok(Self { program, weights, lora, cache, mailbox, tables: pages.chunks(each).map(<[_]>::to_vec).collect() })
     }
 
     /// The memory's pieces, in order: the scratch, all pages, the processed logits, and each state.
@@ -80,6 +81,7 @@ impl Bench {
         self.program.upload([task].into_iter().collect())?;
         let processors = footprint::processors();
         let row = |row: usize| DecodeRow {
+            lora: self.lora.as_ref(),
             sampling: SAMPLING,
             processors: Some(&processors),
             ..DecodeRow::new(TokenId::from_index(row + 1), POSITION, &self.tables[row], StateId::from_index(row))
@@ -180,9 +182,9 @@ impl Stepper for Bench {
 #[ignore = "needs an NVIDIA GPU"]
 fn each_task_touches_only_what_it_declares_and_an_undeclared_write_or_read_is_caught() {
     let _turn = turn();
-    for shape in footprint::shapes().into_iter().chain(footprint::shapes_with_experts()) {
+    for (shape, adapted) in footprint::cases() {
         for rows in [1, 3] {
-            let mut bench = Bench::new(&shape.model(), rows).unwrap();
+            let mut bench = Bench::new(&shape.model(), rows, adapted).unwrap();
             assert_eq!(footprint::check(&mut bench), Ok(()), "{rows} rows of {shape:?}");
         }
     }

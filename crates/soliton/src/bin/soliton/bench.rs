@@ -8,7 +8,8 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use soliton::Speculation;
 use soliton::internal::{self, AnyBackend};
-use soliton_engine::{Ahead, Engine, GuessHead, MAX_GUESSERS, Request, Trace};
+use soliton_conformance::random_lora;
+use soliton_engine::{Adapter, Ahead, Engine, GuessHead, MAX_GUESSERS, Request, Trace};
 use soliton_graph::{Penalties, Sampling, TokenId, random};
 use soliton_plan::{Backend, MAX_DECODE_ROWS};
 
@@ -38,6 +39,9 @@ pub struct Args {
     /// With --turn, also time a short request that arrives during a prompt of N tokens
     #[arg(long, value_name = "N", value_parser = flags::positive, requires = "turn")]
     behind: Option<usize>,
+    /// Also time the batch with a different random adapter of this rank on each sequence
+    #[arg(long, value_name = "RANK", value_parser = flags::positive, conflicts_with_all = ["verify", "turn"])]
+    adapters: Option<usize>,
     /// How a GPU launches decode
     #[arg(long, value_enum, default_value = "megakernel", conflicts_with_all = ["dispatch", "speculate", "draft"])]
     launches: Launches,
@@ -111,10 +115,12 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     };
     let engine = internal::start_for_bench(builder, backend, &checkpoint, args.turn.is_none())?;
     let pattern = internal::request(&args.sampling.options(), Sampling::GREEDY, Penalties::NONE);
-    let timed_runs = |draft_tokens| {
-        time(&engine, args, &pattern, new, draft_tokens)?;
-        (0..args.runs).map(|_| time(&engine, args, &pattern, new, draft_tokens)).collect::<Result<Vec<_>>>()
+    let adapted_runs = |draft_tokens, adapters: &[Adapter]| {
+        let run = || time(&engine, args, (&pattern, adapters), new, draft_tokens);
+        run()?;
+        (0..args.runs).map(|_| run()).collect::<Result<Vec<_>>>()
     };
+    let timed_runs = |draft_tokens| adapted_runs(draft_tokens, &[]);
 
     let experts_before = engine.stats()?.counters.experts_read;
     let runs = timed_runs(0)?;
@@ -126,6 +132,16 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     };
     let whole_head_ms = guesses.then(|| verifying_ms(GuessHead::Whole)).transpose()?;
     let verify_ms = args.verify.map(|_| verifying_ms(GuessHead::Short)).transpose()?;
+    let load = |rank| {
+        (0..batch as u64).map(|seed| engine.load_adapter(random_lora(&checkpoint.graph, seed, rank, 1))).collect()
+    };
+    let adapters: Vec<_> = args.adapters.map_or(Ok(Vec::new()), load)?;
+    let adapted = args.adapters.map(|_| adapted_runs(0, &adapters)).transpose()?;
+    let rates = |runs: &[Times]| {
+        let prefill_tok_s = (batch * prompt) as f64 / median(runs.iter().map(|times| times.prefill));
+        (prefill_tok_s, 1e3 * median(runs.iter().map(|times| times.step)))
+    };
+    let adapted = adapted.as_deref().map(rates);
     let stats = engine.stats()?;
     // Read before tracing and the bandwidth probe, which allocate for themselves.
     let (name, used) = match gpu_free {
@@ -133,14 +149,15 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         None => ("resident at the peak", crate::platform::peak_resident()),
     };
     if let Some(path) = &args.model.trace {
-        trace::record(&engine, Some(path), || time(&engine, args, &pattern, new.min(Trace::STEPS), draft_tokens))?;
+        trace::record(&engine, Some(path), || {
+            time(&engine, args, (&pattern, &adapters), new.min(Trace::STEPS), draft_tokens)
+        })?;
     }
     let turn = args.turn.map(|most| Turn::measure(&engine, most, args.behind, args.runs)).transpose()?;
     let bandwidth = engine.read_bandwidth()?;
 
     let footprint = engine.fit().footprint;
-    let prefill_tok_s = (batch * prompt) as f64 / median(runs.iter().map(|times| times.prefill));
-    let decode_ms = 1e3 * median(runs.iter().map(|times| times.step));
+    let (prefill_tok_s, decode_ms) = rates(&runs);
     let decode_tok_s = 1e3 * batch as f64 / decode_ms;
     let bytes_per_step = footprint.step_bytes(batch, prompt + new.div_ceil(2), experts_per_step);
     let floor_ms = 1e3 * bytes_per_step as f64 / bandwidth;
@@ -151,6 +168,7 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
             "decode_tok_s": decode_tok_s,
             "verify_ms": verify_ms,
             "verify_whole_head_ms": whole_head_ms,
+            "adapted": adapted.map(|(prefill_tok_s, ms)| json!({"prefill_tok_s": prefill_tok_s, "decode_ms": ms})),
             "turn": turn.as_ref().map(Turn::json),
             "bytes_per_step": bytes_per_step,
             "experts_per_step": experts_per_step,
@@ -182,12 +200,15 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
         }
         (None, _) => String::new(),
     };
+    let adapted = adapted.map_or_else(String::new, |(tok_s, ms)| {
+        format!("adapted  {ms:.3} ms a step, {:.2} times the base's; prefill {tok_s:.0} tokens/s\n", ms / decode_ms)
+    });
     let turn = turn.map(|turn| turn.to_string()).unwrap_or_default();
     output::line(format_args!(
         "{}{} on {}: prompt {prompt}, new {new}, batch {batch}, median of {}\n\
          prefill  {prefill_tok_s:.0} tokens/s\n\
          decode   {decode_ms:.3} ms a step, {decode_tok_s:.1} tokens/s\n\
-         {verify}{turn}\
+         {verify}{adapted}{turn}\
          floor    {floor_ms:.3} ms: {} a step at {}/s\n\
          memory   {} of weights, {} of cache{}, {} of scratch{}",
         checkpoint.name,
@@ -206,11 +227,18 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
 
 /// Prefills fresh sequences, then decodes them together, timed from the caller's side of the stream. Each step
 /// verifies `draft_tokens` for each sequence.
-fn time(engine: &Engine, args: &Args, pattern: &Request, steps: usize, draft_tokens: usize) -> Result<Times> {
+fn time(
+    engine: &Engine,
+    args: &Args,
+    (pattern, adapters): (&Request, &[Adapter]),
+    steps: usize,
+    draft_tokens: usize,
+) -> Result<Times> {
     engine.fix_draft_tokens(args.verify.map(|_| draft_tokens));
     let launches_before = engine.stats()?.decode_launches;
     let mut sequences: Vec<_> = (0..args.batch).map(|_| engine.sequence()).collect();
     for (row, sequence) in (0..).zip(&mut sequences) {
+        sequence.set_adapter(adapters.get(row as usize).cloned())?;
         sequence.append(&random_prompt(engine, row, args.prompt))?;
     }
     let hold = engine.hold();
