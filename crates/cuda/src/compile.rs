@@ -137,7 +137,9 @@ mod tests {
             vec![bandwidth::source(), twelve::source()],
         ]
         .concat();
-        for source in [ends(&whole), megakernel::variants(arch, wants_all_variants())].concat() {
+        let only = std::env::var("SOLITON_KERNELS").unwrap_or_default();
+        let sources = [ends(&whole), megakernel::variants(arch, wants_all_variants())].concat();
+        for source in sources.into_iter().filter(|source| format!("{source:?}").contains(&only)) {
             let compiled =
                 Nvrtc::get().and_then(|nvrtc| nvrtc.compile(source.file, &files(source.file)?, &source.options(arch)));
             let log = compiled.unwrap_or_else(|error| panic!("{error}")).log;

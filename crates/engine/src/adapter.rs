@@ -1,7 +1,7 @@
 //! Adapters that sequences bring with them, and the memory that they take.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
 use soliton_plan::LoadedLora;
 
@@ -16,15 +16,29 @@ pub struct Adapter(Arc<Held>);
 struct Held {
     /// No other adapter of the process has had it, so it can stand for this one in the prefix cache.
     id: u64,
-    bytes: u64,
     lora: LoadedLora,
-    /// Tells its engine from others.
-    owner: Arc<()>,
+    /// Declared last, so that the bytes count until the device has freed them.
+    charge: Charge,
+}
+
+/// The bytes that one engine's adapters have, which also tells it from other engines. They guard no other data.
+pub(crate) type Account = Arc<AtomicU64>;
+
+#[derive(Debug)]
+struct Charge {
+    bytes: u64,
+    account: Account,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.account.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
 }
 
 impl Adapter {
     pub fn bytes(&self) -> u64 {
-        self.0.bytes
+        self.0.charge.bytes
     }
 
     pub(crate) fn id(&self) -> u64 {
@@ -35,32 +49,28 @@ impl Adapter {
         &self.0.lora
     }
 
-    pub(crate) fn belongs_to(&self, owner: &Arc<()>) -> bool {
-        Arc::ptr_eq(&self.0.owner, owner)
+    pub(crate) fn belongs_to(&self, account: &Account) -> bool {
+        Arc::ptr_eq(&self.0.charge.account, account)
     }
 }
 
 /// Those that one engine has loaded.
 pub(crate) struct Adapters {
-    loaded: Vec<Weak<Held>>,
+    /// Whether there has ever been one.
+    pub are_in_use: bool,
     /// The most bytes that they may have together, if memory has a cap.
     limit: Option<u64>,
-    pub owner: Arc<()>,
+    pub account: Account,
 }
 
 impl Adapters {
     pub fn new(settings: &Settings) -> Self {
-        Self { loaded: Vec::new(), limit: settings.memory_cap.map(|_| settings.adapter_bytes), owner: Arc::default() }
-    }
-
-    /// Whether there has ever been one.
-    pub fn are_in_use(&self) -> bool {
-        !self.loaded.is_empty()
+        Self { are_in_use: false, limit: settings.memory_cap.map(|_| settings.adapter_bytes), account: Arc::default() }
     }
 
     pub fn add(&mut self, bytes: u64, load: impl FnOnce() -> Result<LoadedLora, Error>) -> Result<Adapter, Error> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let held: u64 = self.loaded.iter().filter_map(Weak::upgrade).map(|held| held.bytes).sum();
+        let held = self.account.load(Ordering::Relaxed);
         if let Some(limit) = self.limit.filter(|&limit| held + bytes > limit) {
             return Err(Error::OutOfMemory(format!(
                 "the adapter needs {}, and others have {} of the {} that is kept for adapters; \
@@ -70,10 +80,9 @@ impl Adapters {
                 size(limit)
             )));
         }
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let adapter = Arc::new(Held { id, bytes, lora: load()?, owner: Arc::clone(&self.owner) });
-        self.loaded.retain(|held| held.strong_count() > 0);
-        self.loaded.push(Arc::downgrade(&adapter));
-        Ok(Adapter(adapter))
+        let (id, lora) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), load()?);
+        self.account.fetch_add(bytes, Ordering::Relaxed);
+        self.are_in_use = true;
+        Ok(Adapter(Arc::new(Held { id, lora, charge: Charge { bytes, account: Arc::clone(&self.account) } })))
     }
 }

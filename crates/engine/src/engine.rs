@@ -4,13 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use soliton_graph::{Format, Graph, Lora, MAX_LORA_RANK, TensorSource, TokenId};
 use soliton_plan::{Backend, Runtime};
 
+use crate::adapter::Account;
 use crate::history::History;
 use crate::job::{Job, SequenceId};
+use crate::orders::Ended;
 use crate::runner::Runner;
 use crate::scheduler::{Scheduler, Swap, check_embedding, with_mtp_of};
 use crate::status::Status;
@@ -18,9 +19,6 @@ use crate::{
     Adapter, Ahead, Error, Fit, Generation, GuessHead, Placement, Request, Sequence, Settings, SplitSettings, Stats,
     Trace, draft_bytes, place,
 };
-
-/// How often a caller asks whether programs are still being built.
-const BUILD_POLL: Duration = Duration::from_millis(5);
 
 /// Obeyed in order, between launches.
 pub(crate) enum Command {
@@ -37,8 +35,7 @@ pub(crate) enum Command {
     PrepareSpeculation(flume::Sender<Result<(), Error>>),
     Swap(Swap),
     Draft(Engine),
-    LoadAdapter(Lora, flume::Sender<Result<Adapter, Error>>),
-    IsBuilding(flume::Sender<bool>),
+    LoadAdapter(Lora, flume::Sender<Result<(Adapter, Vec<Ended>), Error>>),
     FixDraftTokens(Option<usize>),
     FixGuessHead(Option<GuessHead>),
     InjectLoss,
@@ -61,7 +58,7 @@ struct Shared {
     placement: Placement,
     next_sequence: AtomicU64,
     /// See [`Adapter::belongs_to`].
-    owner: Arc<()>,
+    account: Account,
 }
 
 struct Joined(Option<JoinHandle<()>>);
@@ -114,7 +111,7 @@ impl Engine {
             (settings.host_memory.is_none() && fit.footprint.offloaded > 0).then(|| settings.applied_to(&graph));
         let (runner, status) =
             (Runner::load(backend, &placement, whole, source, settings, split, fit)?, Arc::default());
-        let owner = Arc::clone(&runner.adapters.owner);
+        let account = Arc::clone(&runner.adapters.account);
         let scheduler = Scheduler::new(runner, fit, settings, Arc::clone(&status));
         fit.announce(settings);
         let (commands, inbox) = flume::unbounded();
@@ -134,7 +131,7 @@ impl Engine {
             fit,
             placement,
             next_sequence,
-            owner,
+            account,
         })))
     }
 
@@ -267,15 +264,13 @@ impl Engine {
                 "the adapter cannot be one of several: {problem}; give it as --adapter DIR"
             )));
         }
-        let adapter = self.ask(|reply| Command::LoadAdapter(lora, reply))??;
-        while self.ask(Command::IsBuilding)? {
-            thread::sleep(BUILD_POLL);
-        }
+        let (adapter, builds) = self.ask(|reply| Command::LoadAdapter(lora, reply))??;
+        builds.into_iter().for_each(|ended| _ = ended.recv());
         Ok(adapter)
     }
 
     pub(crate) fn owns(&self, adapter: &Adapter) -> bool {
-        adapter.belongs_to(&self.0.owner)
+        adapter.belongs_to(&self.0.account)
     }
 
     /// Makes each step verify this many draft tokens for each sequence, whether or not they pay, to time or test such

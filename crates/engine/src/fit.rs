@@ -24,6 +24,9 @@ const HOST_CACHED_STATES: usize = 32;
 /// The room, in recurrent states, that a draft has beyond one sequence's. Half of it goes to states.
 const DRAFT_STATES: u64 = 16;
 
+/// The most that a task takes of a device.
+const TASK_BYTES: usize = 128;
+
 /// A model's sizes on one device, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
@@ -162,7 +165,7 @@ impl Needs {
         let footprint = Footprint::of(backend, graph, source)?;
         let chunk = settings.chunk.min(settings.context.unwrap_or(settings.model_context)).max(grid(graph));
         // Each class of row count has its own scratch. Its splits take turns in it (see `Fit::scratch`).
-        let (mut scratch, mut overhead) = (0, 0);
+        let (mut scratch, mut overhead, mut adapters) = (0, 0, settings.adapter_bytes);
         for mode in classes(backend, graph, chunk, MAX_DECODE_ROWS) {
             let (target, mut largest) = (backend.target(graph, mode), 0);
             for &split in splits(graph, target.decode) {
@@ -175,7 +178,12 @@ impl Needs {
             scratch += largest;
             if settings.adapter_bytes > 0 {
                 let adapted = Target { workers: None, ..target.adapted_if(true) };
-                scratch += compile(graph, adapted, |_, _| Vec::new())?.scratch_bytes as u64;
+                let plan = compile(graph, adapted, |_, _| Vec::new())?;
+                scratch += plan.scratch_bytes as u64;
+                // A back end allows for the tasks and the processed logits of one set of programs, and these are a second.
+                let tasks = plan.steps.len() * target.workers.unwrap_or(0);
+                let processed = if target.decode { target.rows } else { 1 };
+                adapters += (tasks * TASK_BYTES + processed * graph.vocab() * size_of::<f32>()) as u64;
             }
         }
         for target in draft_targets(backend, graph, MAX_GUESSERS) {
@@ -190,8 +198,7 @@ impl Needs {
         let helped = is_helped(graph, false) || is_helped(graph, true);
         let states = if footprint.state == 0 { 0 } else { states::per_sequence(helped) };
         let states = states + if graph.has_mtp() { RESERVED_STATES } else { 0 };
-        let (draft, adapters) = (settings.draft_bytes, settings.adapter_bytes);
-        Ok(Self { footprint, chunk, weights, scratch, overhead, states, draft, adapters })
+        Ok(Self { footprint, chunk, weights, scratch, overhead, states, draft: settings.draft_bytes, adapters })
     }
 
     fn cache_bytes(&self, positions: usize) -> u64 {

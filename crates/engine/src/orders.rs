@@ -21,12 +21,14 @@ pub(crate) enum Urgency {
 
 pub(crate) type Outcome<P> = Result<Built<P>, Error>;
 
+/// Disconnects when a build's thread ends.
+pub(crate) type Ended = flume::Receiver<()>;
+
 struct Order<P> {
     target: Target,
     /// Gives `None` if the engine closed before the build began.
     thread: JoinHandle<Option<Outcome<P>>>,
-    /// Disconnects when the thread ends.
-    ended: flume::Receiver<()>,
+    ended: Ended,
 }
 
 impl<P> Order<P> {
@@ -69,8 +71,13 @@ impl<P: Send + 'static> Orders<P> {
         !each.is_zero() && each * (self.spares + 1) <= self.began.elapsed().mul_f64(SPARE_SHARE)
     }
 
-    pub fn is_building(&self) -> bool {
-        self.pending.iter().any(|order| !order.thread.is_finished())
+    pub fn under_way(&self) -> Vec<Ended> {
+        self.pending.iter().map(|order| order.ended.clone()).collect()
+    }
+
+    /// On this thread.
+    pub fn build_now(&self, builder: &Builder<P>, target: Target) -> Outcome<P> {
+        timed(builder, target, &self.latest)
     }
 
     pub fn place(&mut self, builder: &Builder<P>, target: Target, urgency: Urgency) -> Result<(), Error> {
@@ -88,10 +95,7 @@ impl<P: Send + 'static> Orders<P> {
             for order in earlier {
                 let _ = order.recv();
             }
-            let start = Instant::now();
-            let outcome = (!closed.load(Ordering::Relaxed)).then(|| builder(target));
-            latest.store(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
-            outcome
+            (!closed.load(Ordering::Relaxed)).then(|| timed(&builder, target, &latest))
         };
         let thread = thread::Builder::new().name("soliton-build".into()).spawn(build);
         let thread = thread.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?;
@@ -110,6 +114,13 @@ impl<P: Send + 'static> Orders<P> {
         let target = self.pending.iter().find(|order| order.target.decode && order.thread.is_finished())?.target;
         Some((target, self.wait_for(target)?))
     }
+}
+
+fn timed<P>(builder: &Builder<P>, target: Target, nanoseconds: &AtomicU64) -> Outcome<P> {
+    let start = Instant::now();
+    let outcome = builder(target);
+    nanoseconds.store(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+    outcome
 }
 
 /// A compiler cannot be stopped, and a process must not exit under one. Its kernels reach the cache on disk.

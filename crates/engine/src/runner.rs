@@ -19,7 +19,7 @@ use soliton_plan::{
 
 use crate::adapter::Adapters;
 use crate::helper::Supervisor;
-use crate::orders::Orders;
+use crate::orders::{Ended, Orders};
 use crate::programs::is_helped;
 use crate::states::Backup;
 use crate::{Adapter, Ahead, Error, Fit, Placement, Settings, SplitSettings, Stats, Trace, Wavefront};
@@ -203,8 +203,8 @@ impl<B: Backend> Runner<B> {
         self.supervisor.is_some()
     }
 
-    /// It also orders the programs for launches of up to `widest` rows.
-    pub fn load_adapter(&mut self, lora: Lora, widest: usize) -> Result<Adapter, Error> {
+    /// It also orders the programs for launches of up to `widest` rows, and gives the builds under way.
+    pub fn load_adapter(&mut self, lora: Lora, widest: usize) -> Result<(Adapter, Vec<Ended>), Error> {
         if self.has_helper() {
             return Err(Error::Input("the helper cannot apply a request's adapter; give --helper none".into()));
         }
@@ -212,7 +212,7 @@ impl<B: Backend> Runner<B> {
         let lora = lora.by_slot(graph);
         let bytes = self.backend.lora_bytes(graph, &lora);
         let adapter = self.adapters.add(bytes, || Ok(self.backend.load_lora(graph, &lora)?))?;
-        self.order_adapted(widest).map(|()| adapter)
+        self.order_adapted(widest).map(|()| (adapter, self.orders.under_way()))
     }
 
     pub fn grow_cache(&mut self, pages: usize) -> Result<(), Error> {

@@ -53,6 +53,10 @@ impl Sequence {
         if adapter.as_ref().is_some_and(|adapter| !self.engine.owns(adapter)) {
             return Err(Error::Input("the adapter was loaded for another model; load it for this one".into()));
         }
+        if self.history.adapter.as_ref().map(Adapter::id) != adapter.as_ref().map(Adapter::id) {
+            // Its cache is of no use now, and would keep the old adapter's memory.
+            self.engine.send(Command::Close(self.id));
+        }
         self.history.adapter = adapter;
         Ok(())
     }

@@ -391,6 +391,7 @@ fn offloaded() -> Table {
         ("offloaded/bits-wavefront", odd(), Test::Wavefront),
         ("offloaded/bits-wavefront-quantised", quantised(), Test::Wavefront),
         ("offloaded/bits-wavefront-recurrent", hybrid(), Test::Wavefront),
+        ("offloaded/bits-adapters", odd(), Test::AdaptersAmong(5)),
         ("offloaded/retired", ffn(), Test::Retired),
     ]
 }

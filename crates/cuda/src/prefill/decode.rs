@@ -2,14 +2,15 @@
 //! each token's rows run here as one chunk, and the weights are staged.
 
 use soliton_graph::{Graph, Pictures, TokenId};
-use soliton_plan::{Error, Launch, OnStep, Span, Target};
+use soliton_plan::{Element, Error, Launch, OnStep, Span, Target};
 
 use super::gemm::ROW_MULTIPLE;
 use super::{Bound, Input, Program, Sequence};
 
+/// Projections are f32, as an adapted plan's are, so that a row keeps its bits beside one with an adapter.
 pub fn target(graph: &Graph, rows: usize) -> Target {
     let rows = rows.next_power_of_two().max(ROW_MULTIPLE);
-    Target { decode: true, rows, output_rows: rows, ..super::target(graph, rows) }
+    Target { decode: true, rows, output_rows: rows, projections: Element::F32, ..super::target(graph, rows) }
 }
 
 impl Program {

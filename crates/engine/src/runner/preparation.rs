@@ -40,10 +40,6 @@ impl<B: Backend> Runner<B> {
         modes.into_iter().rev().try_for_each(|mode| self.order_target(self.likely_target(mode, true), Urgency::Needed))
     }
 
-    pub fn is_building(&self) -> bool {
-        self.orders.is_building()
-    }
-
     /// The classes that one sequence's draft tokens can reach.
     fn speculative_classes(&self) -> impl Iterator<Item = Mode> + use<B> {
         decode_classes(&self.backend, &self.graph, widest(1)).into_iter().skip(1)
@@ -86,7 +82,7 @@ impl<B: Backend> Runner<B> {
             for &split in if self.has_helper() { all } else { &[Split::Off] } {
                 self.prepare(mode, split, false)?;
             }
-            if self.adapters.are_in_use() {
+            if self.adapters.are_in_use {
                 self.prepare(mode, Split::Off, true)?;
             }
         }
@@ -183,7 +179,7 @@ impl<B: Backend> Runner<B> {
         if !self.programs.contains_key(&target) {
             let built = self.orders.wait_for(target).unwrap_or_else(|| {
                 self.counts.plans_built += 1;
-                self.builder_for(target)(target)
+                self.orders.build_now(self.builder_for(target), target)
             });
             self.adopt(built?)?;
         }

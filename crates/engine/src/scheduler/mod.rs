@@ -112,7 +112,6 @@ impl<B: Backend> Scheduler<B> {
                 let widest = self.widest();
                 let _ = reply.send(self.status.lost().map_or_else(|| self.runner.load_adapter(lora, widest), Err));
             }
-            Command::IsBuilding(reply) => drop(reply.send(self.runner.is_building())),
             Command::FixDraftTokens(count) => self.speculator.fixed = count,
             Command::FixGuessHead(head) => self.speculator.fixed_head = head,
             Command::InjectLoss => self.runner.lose_device = true,

@@ -65,7 +65,10 @@ fn under_a_cap_adapters_have_the_room_that_was_kept_for_them() {
     let engine = start(Settings { memory_cap: Some(32 << 20), adapter_bytes: bytes, ..SETTINGS }).unwrap();
     let first = engine.load_adapter(lora()).unwrap();
     assert!(matches!(engine.load_adapter(lora()), Err(Error::OutOfMemory(text)) if text.contains("--adapter-memory")));
-    drop(first);
+    let mut sequence = holding(&engine, &prompt(1, 5));
+    sequence.set_adapter(Some(first)).unwrap();
+    generate(&mut sequence, request(1, 2));
+    sequence.set_adapter(None).unwrap();
     engine.load_adapter(lora()).unwrap();
 }
 
