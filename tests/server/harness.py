@@ -73,13 +73,13 @@ def events(response: http.client.HTTPResponse) -> Iterator[Any]:
 
 
 @contextmanager
-def serve(model: str | Path, *flags: str | Path) -> Iterator[Server]:
+def serve(model: str | Path | None, *flags: str | Path, env: dict[str, str] | None = None) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(suffix=".log") as file:
         log = Path(file.name)
-        command = [BINARY, "serve", model, "--device", DEVICE, "--port", "0", *flags]
+        command = [BINARY, "serve", *([model] if model else []), "--device", DEVICE, "--port", "0", *flags]
         if DEVICE == "cpu" and model != SMOLLM2:
             command += ["--workers", "1"]  # A tiny model gains nothing from more, and the client needs a core.
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=file)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=file, env=os.environ | (env or {}))
 
         def listening() -> re.Match[str] | None:
             assert process.poll() is None, log.read_text()

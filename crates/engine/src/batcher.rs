@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use soliton_graph::encoder::Sample;
-use soliton_graph::{Graph, SourceFile, TensorSource};
+use soliton_graph::{Format, Graph, SourceFile, TensorSource, WeightRole};
 use soliton_plan::encode::{Device, Program, Target, Verified, compile};
 
 use crate::{Error, Stats};
@@ -56,6 +56,15 @@ impl Pending {
     }
 }
 
+fn plan(device: &dyn Device, graph: &Arc<Graph>, context: usize, batch_rows: usize) -> Result<Verified, Error> {
+    let rows = context.max(batch_rows);
+    if rows > MAX_ROWS || context.min(batch_rows) == 0 {
+        return Err(Error::Input(format!("an encoder's --context and --chunk must be from 1 to {MAX_ROWS}")));
+    }
+    let samples = batch_rows.min(MAX_SAMPLES);
+    Ok(compile(graph, Target { rows, sample_rows: context, samples, activations: device.activations() })?)
+}
+
 impl Batcher {
     /// A sample has at most `context` tokens. A batch has `batch_rows`, or one sample that is longer.
     pub fn start(
@@ -66,12 +75,8 @@ impl Batcher {
         batch_rows: Option<usize>,
     ) -> Result<Self, Error> {
         let batch_rows = batch_rows.unwrap_or(device.batch_rows());
-        let rows = context.max(batch_rows);
-        if rows > MAX_ROWS || context.min(batch_rows) == 0 {
-            return Err(Error::Input(format!("an encoder's --context and --chunk must be from 1 to {MAX_ROWS}")));
-        }
-        let samples = batch_rows.min(MAX_SAMPLES);
-        let plan = compile(graph, Target { rows, sample_rows: context, samples, activations: device.activations() })?;
+        let plan = plan(&*device, graph, context, batch_rows)?;
+        let samples = plan.target.samples;
         let name = device.name();
         let program = device.load(plan.clone(), source)?;
         source.check_files().map_err(soliton_plan::Error::from)?;
@@ -84,6 +89,21 @@ impl Batcher {
         let thread = thread::Builder::new().name("soliton-encoder".into()).spawn(move || worker.serve(&inbox));
         let thread = thread.map_err(|error| Error::Device(format!("cannot start the encoder's thread: {error}")))?;
         Ok(Self { jobs: Some(jobs), thread: Some(thread), plan, device: name, status })
+    }
+
+    /// A bound on the scratch and the weights, with the default batch. No device holds a weight in more than f32, or a
+    /// matrix of bf16 in more than that.
+    pub fn bytes(
+        device: &dyn Device,
+        graph: &Arc<Graph>,
+        source: &dyn TensorSource,
+        context: usize,
+    ) -> Result<u64, Error> {
+        let bytes = graph.weights().iter().map(|spec| {
+            let is_narrow = spec.role == WeightRole::Matrix && source.format(spec).is_ok_and(|it| it == Format::Bf16);
+            spec.rows * if is_narrow { Format::Bf16 } else { Format::F32 }.row_bytes(spec.columns)
+        });
+        Ok((bytes.sum::<usize>() + plan(device, graph, context, device.batch_rows())?.scratch_bytes) as u64)
     }
 
     pub fn device(&self) -> &str {

@@ -207,6 +207,11 @@ impl Needs {
     }
 }
 
+/// What the device has for a model, besides what its driver and the kernels take.
+pub fn available_bytes(backend: &impl Backend, settings: &Settings) -> Result<u64, Error> {
+    Ok(Budget::of(backend, settings)?.available)
+}
+
 /// What a draft model takes of a device, with the cache of one whole sequence. See [`Settings::draft_bytes`].
 pub fn draft_bytes(
     backend: &impl Backend,

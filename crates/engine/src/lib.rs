@@ -41,7 +41,7 @@ pub use adapter::Adapter;
 pub use batcher::{Batcher, Pending};
 pub use engine::{Engine, Hold};
 pub use error::Error;
-pub use fit::{Fit, Footprint, draft_bytes, place};
+pub use fit::{Fit, Footprint, available_bytes, draft_bytes, place};
 pub use geometry::Geometry;
 pub use helper::{Drill, Fault, FaultKind};
 pub use job::Canceller;

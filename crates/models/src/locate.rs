@@ -1,17 +1,36 @@
-//! What a `MODEL` that is no folder or file means: a hub id, unless it is plainly a path.
+//! What a `MODEL` that is no folder or file means: a model of Ollama's or a hub id, unless it is plainly a path.
 
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Progress, Result, files};
+use crate::{Error, Progress, Result, files, ollama};
 
 /// Any of these shows that `soliton train` wrote the folder.
 const SIGNS_OF_A_RUN: [&str; 3] = ["run.json", "soliton.lock", "checkpoints"];
 
-/// The model's folder or GGUF file in the hub's cache. Nothing is downloaded if its first part is a folder here,
+/// The model's folder or file, after any download.
+pub fn locate(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
+    if model.exists() { Ok(model.into()) } else { fetch(model, progress) }
+}
+
+/// `user/name` can be an id on the hub too. What is in the hub's cache comes first.
+fn in_ollama(model: &Path) -> Option<ollama::Stored> {
+    let name = model.to_str()?;
+    let stored = ollama::find(name)?;
+    #[cfg(feature = "hub")]
+    if let Ok(Some(_)) = crate::hub::Hub::from_env().and_then(|hub| hub.find(name)) {
+        return None;
+    }
+    Some(stored)
+}
+
+/// The model's folder or GGUF file in a cache. Nothing is downloaded if its first part is a folder here,
 /// since whoever has that name on the hub is a stranger.
 pub fn fetch(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     if files::present(model) {
         return Err(Error::not_found(model, "is a link to something that does not exist; mend or remove the link"));
+    }
+    if let Some(stored) = in_ollama(model) {
+        return stored.weights().inspect(|_| stored.warn_of_modelfile());
     }
     let Some(folder) = model.parent().filter(|folder| folder.is_dir()) else { return from_hub(model, progress) };
     let shown = folder.display();
@@ -27,7 +46,7 @@ pub fn fetch(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Pat
 /// Whether [`fetch`] would ask the hub for what the cache lacks.
 #[cfg(feature = "hub")]
 pub fn may_download(model: &Path) -> bool {
-    !files::present(model) && !model.parent().is_some_and(Path::is_dir)
+    !files::present(model) && !model.parent().is_some_and(Path::is_dir) && in_ollama(model).is_none()
 }
 
 #[cfg(feature = "hub")]

@@ -1,6 +1,5 @@
 //! Receiving a request's body, within the limits on time and memory.
 
-use std::ops::Deref;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -13,15 +12,38 @@ use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::host::blocking;
 use crate::limits;
+use crate::models::{Models, Served};
 use crate::service::Front;
 
-/// Receives a body of at most that many `values`, and reads it off the async threads.
-pub async fn prepare<S: Deref<Target = Front> + Send + Sync + 'static, T: Send + 'static>(
-    service: &Arc<S>,
+/// Receives a body of at most that many `values`, opens the model that it names, and reads it off the async threads.
+pub async fn prepare<T: Send + 'static>(
+    models: &Arc<Models>,
     body: Body,
     values: usize,
-    read: impl FnOnce(&S, &mut Fields) -> Result<T> + Send + 'static,
+    read: impl FnOnce(&Models, Served, &mut Fields) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let (mut unread, mut opened) = ((receive_in_time(models, body).await?, read), None);
+    loop {
+        let (shared, turn) = (models.clone(), models.preparing.clone().acquire_owned().await);
+        let attempt = blocking(move || {
+            let (_turn, (received, read)) = (turn, unread);
+            let mut fields = Fields::parse(&received.0, values)?;
+            let name = fields.model();
+            // Parsed, a body takes many times the memory. So one that must wait for its model is parsed again.
+            let Some(served) = opened.or_else(|| shared.ready(name)) else {
+                return Ok(Err((name.to_owned(), (received, read))));
+            };
+            drop(received);
+            read(&shared, served, &mut fields).inspect(|_| fields.finish()).map(Ok)
+        });
+        match attempt.await? {
+            Ok(done) => return Ok(done),
+            Err((name, rest)) => (unread, opened) = (rest, Some(models.open(name).await?)),
+        }
+    }
+}
+
+async fn receive_in_time(service: &Front, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
     let given_up = async {
         _ = service.draining.subscribe().wait_for(|&draining| draining).await;
         sleep(limits::FAREWELL_TIME).await;
@@ -30,18 +52,10 @@ pub async fn prepare<S: Deref<Target = Front> + Send + Sync + 'static, T: Send +
         received = timeout(limits::BODY_TIME, receive(service, body)) => received,
         () = given_up => return Err(ApiError::unavailable("the server is stopping, and the body has not arrived")),
     };
-    let (bytes, held) = received.map_err(|_| {
+    received.map_err(|_| {
         let message = format!("the body took longer than the limit of {:?}", limits::BODY_TIME);
         ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message)
-    })??;
-    let (service, turn) = (service.clone(), service.preparing.clone().acquire_owned().await);
-    blocking(move || {
-        let _turn = turn;
-        let mut fields = Fields::parse(&bytes, values)?;
-        drop((bytes, held));
-        read(&service, &mut fields).inspect(|_| fields.finish())
-    })
-    .await
+    })?
 }
 
 /// A share of [`limits::HELD_BYTES`].

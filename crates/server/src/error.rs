@@ -13,10 +13,14 @@ pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 pub enum Dialect {
     OpenAi,
     Anthropic,
+    Ollama,
 }
 
 impl Dialect {
     pub fn of(path: &str, headers: &HeaderMap) -> Self {
+        if path.starts_with("/api/") {
+            return Self::Ollama;
+        }
         let anthropic = path.starts_with("/v1/messages") || headers.contains_key("anthropic-version");
         if anthropic { Self::Anthropic } else { Self::OpenAi }
     }
@@ -76,6 +80,7 @@ impl ApiError {
         match dialect {
             Dialect::OpenAi => json!({ "error": error }),
             Dialect::Anthropic => json!({ "type": "error", "error": error }),
+            Dialect::Ollama => json!({ "error": self.message, "code": self.code }),
         }
     }
 

@@ -79,6 +79,16 @@ impl Fields {
         self.map.get(key).unwrap_or(&Value::Null)
     }
 
+    /// The model that a body names, or nothing. Ollama's older clients call it `name`.
+    pub fn model(&self) -> &str {
+        self.peek("model").as_str().or(self.peek("name").as_str()).unwrap_or_default()
+    }
+
+    /// For a reader that hands the body on to another API's.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.map.insert(key.into(), value.into());
+    }
+
     pub fn value(&mut self, key: &str) -> Option<Value> {
         self.map.shift_remove(key).filter(|value| !value.is_null())
     }

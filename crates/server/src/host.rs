@@ -1,19 +1,21 @@
-//! The engine's life: who may use it, unloading it when idle, loading it again, new weights, and its loss.
+//! A language model's life: who may use it, loading it, and new weights.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::http::StatusCode;
-use soliton_engine::Engine;
+use soliton_engine::{Engine, Stats};
 use soliton_graph::TokenId;
 use soliton_models::{Checkpoint, Placement};
 use tokio::sync::{RwLock, RwLockReadGuard, watch};
 
 use crate::chat::Chatter;
 use crate::error::{ApiError, Result};
-use crate::metrics::Metrics;
+use crate::models::lock;
+use crate::places::{Places, Taken};
+use crate::room::{Lease, Running, Tenant};
+use crate::service::Front;
 
 /// Loads models as the server was told to. Both methods block, and their errors are one line.
 pub trait Loader: Send + Sync + 'static {
@@ -25,32 +27,47 @@ pub trait Loader: Send + Sync + 'static {
 }
 
 pub struct Host {
+    front: Arc<Front>,
+    pub tenant: Arc<Tenant>,
     loader: Box<dyn Loader>,
-    /// Held for the whole of a load, an unload or a swap.
-    source: Arc<tokio::sync::Mutex<Source>>,
-    /// Written for the whole of a swap, and taken after `source`. It is fair, so a waiting swap holds back new readers.
+    /// Held for the whole of a load or a swap.
+    checkpoint: Arc<tokio::sync::Mutex<Checkpoint>>,
+    /// Written for the whole of a swap, and taken after `checkpoint`. It is fair, so a waiting swap holds back new
+    /// readers.
     weights: RwLock<()>,
-    /// Held only for moments.
-    engine: Mutex<Option<Engine>>,
     /// Replaced when a swap brings further end tokens.
     chatter: watch::Sender<Arc<Chatter>>,
-    /// That of the last engine. It guards no other data, so its ordering is relaxed.
+    /// That of the last engine, or a bound on the first one's. It guards no other data, so its ordering is relaxed.
     context: AtomicUsize,
-    capacity: usize,
-    taken: watch::Sender<usize>,
-    lost: watch::Sender<Option<String>>,
-    metrics: Arc<Metrics>,
+    places: Places,
 }
 
-struct Source {
-    checkpoint: Checkpoint,
-    swapped: Option<PathBuf>,
+/// What a language model has on the device.
+pub struct Loaded {
+    engine: Engine,
 }
 
-/// Room for some sequences, which keeps the engine loaded. Room for none just restarts the idle timer when dropped.
+impl Running for Loaded {
+    fn stats(&self) -> Stats {
+        self.engine.latest_stats()
+    }
+
+    fn lost(&self) -> Option<soliton_engine::Error> {
+        self.engine.lost()
+    }
+
+    fn device(&self) -> &str {
+        self.engine.device()
+    }
+}
+
+/// Room for some sequences. Once it has given the engine, it keeps that loaded.
 pub struct Reservation {
     host: Arc<Host>,
-    count: usize,
+    /// How long the model is then to stay.
+    pub stay: Option<Duration>,
+    lease: OnceLock<Lease>,
+    _places: Taken,
 }
 
 /// Runs work that would hold up an async thread. A panic fails its own request alone.
@@ -62,18 +79,28 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 
 impl Host {
     pub fn new(
+        front: Arc<Front>,
+        tenant: Tenant,
         checkpoint: Checkpoint,
         chatter: Chatter,
-        engine: Engine,
         loader: Box<dyn Loader>,
-        capacity: usize,
-        metrics: Arc<Metrics>,
+        context: usize,
     ) -> Self {
-        let source = Arc::new(Source { checkpoint, swapped: None }.into());
-        let (context, engine) = (engine.fit().context.into(), Some(engine).into());
-        let (taken, lost) = (watch::Sender::new(0), watch::Sender::new(None));
-        let chatter = watch::Sender::new(Arc::new(chatter));
-        Self { loader, source, weights: RwLock::new(()), engine, chatter, context, capacity, taken, lost, metrics }
+        Self {
+            places: Places::new(&front, "sequences"),
+            front,
+            tenant: Arc::new(tenant),
+            loader,
+            checkpoint: Arc::new(checkpoint.into()),
+            weights: RwLock::new(()),
+            chatter: watch::Sender::new(Arc::new(chatter)),
+            context: context.into(),
+        }
+    }
+
+    /// For an engine that was started before the server.
+    pub fn adopt(&self, engine: Engine) {
+        self.front.room.adopt(&self.tenant, Arc::new(Loaded { engine }));
     }
 
     pub fn chatter(&self) -> Arc<Chatter> {
@@ -84,12 +111,8 @@ impl Host {
         self.context.load(Ordering::Relaxed)
     }
 
-    pub fn is_loaded(&self) -> bool {
-        self.slot().is_some()
-    }
-
     pub fn reserve(self: &Arc<Self>, count: usize) -> Result<Reservation> {
-        let capacity = self.capacity;
+        let capacity = self.front.config.max_sequences;
         if count > capacity {
             return Err(ApiError::field(
                 "n",
@@ -98,42 +121,12 @@ impl Host {
                 ),
             ));
         }
-        let taken = self.taken.send_if_modified(|taken| {
-            let fits = *taken + count <= capacity;
-            *taken += if fits { count } else { 0 };
-            fits
-        });
-        taken.then(|| Reservation { host: self.clone(), count }).ok_or_else(|| {
-            let message = format!("the queue is full, at {capacity} sequences; try again soon, or raise --max-queue");
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
-        })
-    }
-
-    /// Brings the metrics up to date, without waiting for the engine or loading it.
-    pub fn measure(&self) {
-        let slot = self.slot();
-        self.metrics.observe(slot.as_ref().map(Engine::latest_stats).as_ref(), *self.taken.borrow());
+        Ok(Reservation { host: self.clone(), stay: None, lease: OnceLock::new(), _places: self.places.take(count)? })
     }
 
     /// Turns an engine's error into a request's, and notes a lost device.
     pub fn failed(&self, error: soliton_engine::Error) -> ApiError {
-        if let soliton_engine::Error::Lost(reason) = &error {
-            self.lost.send_replace(Some(reason.clone()));
-        }
-        error.into()
-    }
-
-    /// Notices a loss that reached no request, because its client had left.
-    pub fn check(&self) -> Result<()> {
-        let lost = self.slot().as_ref().and_then(Engine::lost);
-        lost.map_or(Ok(()), |error| Err(self.failed(error)))
-    }
-
-    /// Waits until the device is lost, and says why.
-    pub async fn lost(&self) -> String {
-        let mut lost = self.lost.subscribe();
-        let reason = lost.wait_for(Option::is_some).await.expect("the sender is in self");
-        reason.clone().unwrap_or_default()
+        self.front.room.failed(error)
     }
 
     /// Waits for any swap, and puts off the next until this is dropped. Get the engine first.
@@ -141,101 +134,57 @@ impl Host {
         self.weights.read().await
     }
 
-    pub async fn swapped(&self) -> Option<PathBuf> {
-        self.source.lock().await.swapped.clone()
-    }
-
-    /// Serves the checkpoint at `path` once the running requests have finished. It ends even if its caller leaves.
+    /// Serves the checkpoint at `path` once the running requests have finished. Once begun, it ends even if its caller
+    /// leaves.
     pub async fn swap(self: &Arc<Self>, path: PathBuf) -> Result<()> {
         let reservation = self.reserve(0)?;
-        let mut source = self.source.clone().lock_owned().await;
+        reservation.engine().await?;
+        let mut served = self.checkpoint.clone().lock_owned().await;
         blocking(move || {
-            let host = &reservation.host;
+            let (host, engine) = (&reservation.host, &reservation.loaded().engine);
             let refuse = |problem: String| ApiError::field("path", format!("{problem}; the old weights still serve"));
             let new = host.loader.open(&path).map_err(refuse)?;
-            check_alike(&source.checkpoint, &new).map_err(refuse)?;
+            check_alike(&served, &new).map_err(refuse)?;
             // A base model that was tuned on chats has gained one. It comes first, for the requests that queue meanwhile.
-            if !new.end_tokens.iter().all(|token| source.checkpoint.end_tokens.contains(token)) {
-                source.checkpoint.add_end_tokens(&new.end_tokens);
-                let chatter = Chatter::new(&source.checkpoint).map_err(ApiError::internal)?;
+            if !new.end_tokens.iter().all(|token| served.end_tokens.contains(token)) {
+                served.add_end_tokens(&new.end_tokens);
+                let chatter = Chatter::new(&served).map_err(ApiError::internal)?;
                 host.chatter.send_replace(Arc::new(chatter));
             }
-            let (old, _alone) = (source.checkpoint.weights.clone(), host.weights.blocking_write());
-            host.load(&source)?.swap_weights(&new.graph, new.weights.clone(), old).map_err(|error| match error {
+            let (old, _alone) = (served.weights.clone(), host.weights.blocking_write());
+            engine.swap_weights(&new.graph, new.weights.clone(), old).map_err(|error| match error {
                 soliton_engine::Error::Model(problem) | soliton_engine::Error::Input(problem) => refuse(problem),
                 other => host.failed(other),
             })?;
             tracing::info!("serving the weights of {}", path.display());
-            host.metrics.swaps.inc();
-            (source.checkpoint.graph, source.checkpoint.weights) = (new.graph, new.weights);
-            source.swapped = Some(path);
+            host.front.metrics.swaps.inc();
+            (served.graph, served.weights) = (new.graph, new.weights);
+            lock(&host.front.swapped).insert(host.tenant.name.clone(), path);
             Ok(())
         })
         .await
     }
 
-    /// It sets no timer while the engine is busy or unloaded.
-    pub async fn unload_when_idle(self: Arc<Self>, idle: Duration) {
-        let mut taken = self.taken.subscribe();
-        loop {
-            let unused = *taken.borrow_and_update() == 0 && self.is_loaded();
-            tokio::select! {
-                _ = taken.changed() => {}
-                source = self.source_after(idle), if unused => {
-                    // A request makes its reservation before it looks in the slot, so none can have missed this check.
-                    let mut slot = self.slot();
-                    if let Some(engine) = slot.take_if(|_| !taken.has_changed().unwrap_or(true)) {
-                        self.metrics.observe(Some(&engine.latest_stats()), 0);
-                        self.metrics.observe(None, 0);
-                        tokio::task::spawn_blocking(move || {
-                            drop((engine, source));
-                            tracing::info!("idle: unloaded the model until the next request");
-                        });
-                    }
-                }
-            }
-        }
-    }
-
-    async fn source_after(&self, time: Duration) -> tokio::sync::OwnedMutexGuard<Source> {
-        tokio::time::sleep(time).await;
-        self.source.clone().lock_owned().await
-    }
-
-    fn slot(&self) -> MutexGuard<'_, Option<Engine>> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn load(&self, source: &Source) -> Result<Engine> {
-        if let Some(engine) = self.slot().clone() {
-            return Ok(engine);
-        }
-        let engine = self.loader.start(&source.checkpoint).map_err(|problem| {
-            tracing::error!("cannot load the model again: {problem}");
-            ApiError::unavailable(format_args!("cannot load the model again: {problem}"))
-        })?;
-        tracing::info!("loaded the model again");
+    fn load(&self) -> Result<Arc<dyn Running>, String> {
+        let engine = self.loader.start(&self.checkpoint.blocking_lock())?;
         self.context.store(engine.fit().context, Ordering::Relaxed);
-        Ok(self.slot().insert(engine).clone())
+        Ok(Arc::new(Loaded { engine }))
     }
 }
 
 impl Reservation {
-    /// Loads it if it was unloaded. Drop it before the reservation.
+    /// Waits for its turn, and loads the model if need be. Drop the engine before the reservation.
     pub async fn engine(&self) -> Result<Engine> {
-        let loaded = self.host.slot().clone();
-        if let Some(engine) = loaded {
-            return Ok(engine);
+        if self.lease.get().is_none() {
+            let host = self.host.clone();
+            let lease = self.host.front.room.lease(&self.host.tenant, self.stay, move || host.load()).await?;
+            self.lease.get_or_init(|| lease);
         }
-        // If the caller leaves, the load goes on, and the end of this reservation starts the idle timer.
-        let (reservation, source) = (self.host.reserve(0)?, self.host.source.clone().lock_owned().await);
-        blocking(move || reservation.host.load(&source)).await
+        Ok(self.loaded().engine.clone())
     }
-}
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.host.taken.send_modify(|taken| *taken -= self.count);
+    fn loaded(&self) -> &Loaded {
+        self.lease.get().expect("the engine was asked for first").get()
     }
 }
 

@@ -1,8 +1,8 @@
 //! A request's work in the engine, in no API's terms.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
@@ -56,16 +56,34 @@ pub enum Event {
 /// It has no bound but the tokens asked for, so a stalled reader holds up neither its job nor a swap.
 pub type Events = UnboundedReceiver<Result<(usize, Event)>>;
 
+/// What a job and its reply share.
+pub struct Visit {
+    pub arrived: Instant,
+    /// How long the model is to stay loaded afterwards, if the request says.
+    pub stay: Option<Duration>,
+    /// It is set before the first event.
+    pub start: OnceLock<Start>,
+}
+
+#[derive(Clone)]
+pub struct Start {
+    /// When the model was ready.
+    pub time: Instant,
+    /// Of the weights that answer.
+    pub fingerprint: String,
+}
+
 struct Job {
     service: Arc<Service>,
     events: UnboundedSender<Result<(usize, Event)>>,
-    arrived: Instant,
+    visit: Arc<Visit>,
 }
 
-pub fn start(service: Arc<Service>, tasks: Vec<Task>, arrived: Instant) -> Result<Events> {
-    let reservation = service.host.reserve(tasks.len())?;
+pub fn start(service: Arc<Service>, tasks: Vec<Task>, visit: Arc<Visit>) -> Result<Events> {
+    let mut reservation = service.host.reserve(tasks.len())?;
+    reservation.stay = visit.stay;
     let (events, receiver) = unbounded_channel();
-    tokio::spawn(Job { service, events, arrived }.watch(tasks, reservation));
+    tokio::spawn(Job { service, events, visit }.watch(tasks, reservation));
     Ok(receiver)
 }
 
@@ -90,10 +108,10 @@ impl Job {
 
     async fn run(&self, tasks: Vec<Task>, reservation: &Reservation) -> Result<()> {
         let engine = reservation.engine().await?;
-        // The engine keeps one sequence on one set of weights, but could swap them between two of a request's.
-        // A request for one sequence only waits its turn behind a swap.
-        let several = tasks.len() > 1 || tasks.iter().any(|task| task.score);
-        let _weights = several.then_some(self.service.host.keep_weights().await);
+        // All of a request's sequences get the weights that its reply names.
+        let _weights = self.service.host.keep_weights().await;
+        let fingerprint = self.service.fingerprint(&self.service.offer);
+        self.visit.start.get_or_init(|| Start { time: Instant::now(), fingerprint });
         let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, index, task));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
@@ -122,7 +140,7 @@ impl Job {
         {
             let (token, now) = (token?, Instant::now());
             match last.replace(now) {
-                None => first_token.observe((now - self.arrived).as_secs_f64()),
+                None => first_token.observe((now - self.visit.arrived).as_secs_f64()),
                 Some(last) => between_tokens.observe((now - last).as_secs_f64()),
             }
             generated_tokens.inc();

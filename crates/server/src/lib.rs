@@ -1,4 +1,4 @@
-//! Serves an engine over the OpenAI and Anthropic APIs.
+//! Serves models over the APIs of OpenAI, Anthropic and Ollama.
 //!
 //! This crate is internal to Soliton and has no stable API; use the `soliton` library.
 //!
@@ -20,12 +20,16 @@ mod job;
 mod limits;
 mod listen;
 mod metrics;
+mod models;
 mod page;
+mod places;
 mod reply;
 mod respond;
+mod room;
 mod routes;
 mod service;
 
 pub use access::host_name;
 pub use host::Loader;
+pub use models::{Catalog, Offer, Opened};
 pub use service::{Config, Ending, Server};

@@ -32,6 +32,8 @@ pub const MESSAGES_AND_CALLS: usize = 1 << 15;
 pub const PROMPT_BYTES: usize = 1 << 20;
 /// Bodies that are parsed, rendered and tokenised at once.
 pub const PREPARING: usize = 4;
+/// Names that are remembered for the models that are open. Any other is looked up each time.
+pub const NAMES: usize = 1024;
 /// Distinct things that are logged as ignored.
 pub const IGNORED: usize = 256;
 
@@ -42,6 +44,8 @@ pub const BODY_TIME: Duration = Duration::from_secs(60);
 pub const DISCARD_TIME: Duration = Duration::from_secs(5);
 /// For a client to take any of the bytes that wait for it.
 pub const STALL_TIME: Duration = Duration::from_secs(60);
+/// For which a model of the cache stays open after it was last asked for, unless it is loaded.
+pub const OPEN_TIME: Duration = Duration::from_secs(60);
 /// The longest silence in a stream.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(5);
 /// For errors to reach their clients after the device is lost, and for bodies to arrive once the server is stopping.

@@ -1,6 +1,6 @@
 //! What `/metrics` reports.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -8,6 +8,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use soliton_engine::Stats;
+
+use crate::models::lock;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -27,7 +29,7 @@ const COUNTERS: [Reading<u64>; 9] = [
 ];
 
 const GAUGES: [Reading<usize>; 7] = [
-    ("model_loaded", "1, or 0 while the model is unloaded", |_| 1),
+    ("model_loaded", "Models that are loaded", |_| 1),
     ("sequences_waiting", "Sequences in the engine's queue", |s| s.waiting),
     ("sequences_running", "Sequences in prefill or decoding", |s| s.running),
     ("pages_in_use", "Cache pages that sequences hold", |s| s.pages_in_use),
@@ -45,12 +47,15 @@ pub struct Metrics {
     pub cancelled: Counter,
     pub failed: Counter,
     pub swaps: Counter,
+    pub loads: Counter,
+    pub memory_reserved: Gauge,
+    pub memory_limit: Gauge,
+    pub places_taken: Gauge,
     responses: Family<[(&'static str, u16); 1], Counter>,
-    reserved: Gauge,
     counters: [Counter; COUNTERS.len()],
     gauges: [Gauge; GAUGES.len()],
-    /// What the present engine has already added to `counters`, which outlive it.
-    counted: Mutex<[u64; COUNTERS.len()]>,
+    /// What the models that have been unloaded had counted.
+    retired: Mutex<[u64; COUNTERS.len()]>,
 }
 
 fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -73,10 +78,13 @@ impl Metrics {
             failed: add(r, "requests_failed", "Accepted requests that ended in an error", count()),
             swaps: add(r, "weight_swaps", "Checkpoints that were swapped in", count()),
             responses: add(r, "responses", "HTTP responses, by status", Family::default()),
-            reserved: add(r, "places_taken", "Sequences that were accepted and have not ended", Gauge::default()),
+            loads: add(r, "model_loads", "Times that a model was loaded", count()),
+            memory_reserved: add(r, "memory_reserved_bytes", "What the loaded models may take", Gauge::default()),
+            memory_limit: add(r, "memory_limit_bytes", "What several models share, or 0 for one", Gauge::default()),
+            places_taken: add(r, "places_taken", "Sequences that were accepted and have not ended", Gauge::default()),
             counters: COUNTERS.map(|(name, help, _)| add(r, name, help, count())),
             gauges: GAUGES.map(|(name, help, _)| add(r, name, help, Gauge::default())),
-            counted: Mutex::default(),
+            retired: Mutex::default(),
             registry,
         }
     }
@@ -85,17 +93,18 @@ impl Metrics {
         self.responses.get_or_create(&[("status", status)]).inc();
     }
 
-    /// `None` says that there is no engine, so that the next one counts from 0.
-    pub fn observe(&self, stats: Option<&Stats>, reserved: usize) {
-        self.reserved.set(reserved as i64);
-        let mut counted = self.counted.lock().unwrap_or_else(PoisonError::into_inner);
-        for ((counter, counted), (.., read)) in self.counters.iter().zip(&mut *counted).zip(COUNTERS) {
-            let now = stats.map_or(0, read);
-            counter.inc_by(now.saturating_sub(*counted));
-            *counted = now;
+    /// Takes the last counts of a model that is unloaded.
+    pub fn retire(&self, stats: &Stats) {
+        lock(&self.retired).iter_mut().zip(COUNTERS).for_each(|(retired, (.., read))| *retired += read(stats));
+    }
+
+    /// Sums over the models that are `loaded`.
+    pub fn observe(&self, loaded: &[Stats]) {
+        for ((counter, retired), (.., read)) in self.counters.iter().zip(&*lock(&self.retired)).zip(COUNTERS) {
+            counter.inc_by((retired + loaded.iter().map(read).sum::<u64>()).saturating_sub(counter.get()));
         }
         for (gauge, (.., read)) in self.gauges.iter().zip(GAUGES) {
-            gauge.set(stats.map_or(0, read) as i64);
+            gauge.set(loaded.iter().map(read).sum::<usize>() as i64);
         }
     }
 

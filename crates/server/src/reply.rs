@@ -3,13 +3,13 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use soliton_engine::Generated;
 use soliton_graph::TokenId;
 
 use crate::chat;
-use crate::job::{Event, Reason, Task};
+use crate::job::{Event, Reason, Task, Visit};
 use crate::service::Service;
 
 pub struct Reply {
@@ -17,6 +17,8 @@ pub struct Reply {
     /// Without an API's prefix.
     pub id: String,
     pub created: u64,
+    pub visit: Arc<Visit>,
+    pub first_event: Option<Instant>,
     pub choices: Vec<Choice>,
 }
 
@@ -91,17 +93,22 @@ fn new_id() -> String {
 }
 
 impl Reply {
-    pub fn new(service: Arc<Service>, tasks: &[Task]) -> Self {
+    pub fn new(service: Arc<Service>, tasks: &[Task], visit: Arc<Visit>) -> Self {
         let choices = tasks.iter().enumerate().map(|(index, task)| Choice {
             prompt: task.prompt.clone(),
             repeat: index > 0 && Arc::ptr_eq(&task.prompt, &tasks[index - 1].prompt),
             ..Choice::default()
         });
-        Self { service, id: new_id(), created: now(), choices: choices.collect() }
+        Self { service, id: new_id(), created: now(), visit, first_event: None, choices: choices.collect() }
     }
 
     pub fn model(&self) -> &str {
-        &self.service.config.name
+        &self.service.offer.name
+    }
+
+    /// Of the weights that answer. A stream begins before that is known.
+    pub fn fingerprint(&self) -> Option<&str> {
+        Some(&self.first_event.and(self.visit.start.get())?.fingerprint)
     }
 
     pub fn is_complete(&self) -> bool {
@@ -122,6 +129,7 @@ impl Reply {
     }
 
     pub fn apply(&mut self, index: usize, event: Event) -> Step {
+        self.first_event.get_or_insert_with(Instant::now);
         let choice = &mut self.choices[index];
         let (before, changes) = (choice.tokens.len(), choice.apply(event));
         Step { choice: index, changes, tokens: before..choice.tokens.len() }

@@ -1,24 +1,29 @@
-//! From a job's events to an HTTP response: server-sent events, or one JSON object.
+//! From a job's events to an HTTP response: a stream, or one JSON object.
 
 use std::convert::Infallible;
 use std::mem;
+use std::sync::Arc;
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
+use crate::api::Call;
 use crate::error::{ApiError, Result, json_response};
 use crate::host::blocking;
-use crate::job::Events;
+use crate::job::{self, Events, Visit};
 use crate::limits;
 use crate::reply::{Reply, Step};
+use crate::service::Service;
 
 /// Events that are already there join one write, up to about this many bytes.
 const WRITE_BYTES: usize = 16 << 10;
 
 /// One API's way to write a reply.
 pub trait Writer: Send + 'static {
+    const STREAM_TYPE: &str = "text/event-stream; charset=utf-8";
+
     fn whole(&self, reply: &Reply) -> Value;
 
     fn begin(&mut self, reply: &Reply, out: &mut Frames);
@@ -35,7 +40,7 @@ pub trait Writer: Send + 'static {
     }
 }
 
-/// Server-sent events that wait to be written.
+/// Server-sent events, or lines, that wait to be written.
 #[derive(Default)]
 pub struct Frames(Vec<u8>);
 
@@ -47,8 +52,13 @@ impl Frames {
     /// Compact JSON has no line break, so no text can end the event.
     pub fn data(&mut self, data: &Value) {
         self.raw("data: ");
+        self.line(data);
+        self.raw("\n");
+    }
+
+    pub fn line(&mut self, data: &Value) {
         serde_json::to_writer(&mut self.0, data).expect("a vector takes any JSON");
-        self.raw("\n\n");
+        self.raw("\n");
     }
 
     /// An event that is named for its `type`.
@@ -62,7 +72,15 @@ fn cut_off() -> ApiError {
     ApiError::unavailable("the server stopped before the reply was complete")
 }
 
-pub async fn whole(writer: impl Writer, mut reply: Reply, mut events: Events) -> Result<Response> {
+/// Starts the call's job, and answers as the call asks.
+pub async fn run<W: Writer>(service: Arc<Service>, call: Call<W>, visit: Visit) -> Result<Response> {
+    let (Call { tasks, stream: streams, writer }, visit) = (call, Arc::new(visit));
+    let reply = Reply::new(service.clone(), &tasks, visit.clone());
+    let events = job::start(service, tasks, visit)?;
+    if streams { Ok(stream(writer, reply, events)) } else { whole(writer, reply, events).await }
+}
+
+async fn whole(writer: impl Writer, mut reply: Reply, mut events: Events) -> Result<Response> {
     while let Some(event) = events.recv().await {
         let (choice, event) = event?;
         reply.apply(choice, event);
@@ -73,7 +91,7 @@ pub async fn whole(writer: impl Writer, mut reply: Reply, mut events: Events) ->
     blocking(move || Ok(json_response(&writer.whole(&reply)))).await
 }
 
-pub fn stream(mut writer: impl Writer, reply: Reply, events: Events) -> Response {
+fn stream<W: Writer>(mut writer: W, reply: Reply, events: Events) -> Response {
     let mut out = Frames::default();
     writer.begin(&reply, &mut out);
     let stream = Stream { writer, reply, events: Some(events), out };
@@ -82,7 +100,7 @@ pub fn stream(mut writer: impl Writer, reply: Reply, events: Events) -> Response
         let bytes = mem::take(&mut stream.out.0);
         (!bytes.is_empty()).then_some((Ok::<_, Infallible>(bytes), stream))
     });
-    let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
+    let headers = [(header::CONTENT_TYPE, W::STREAM_TYPE), (header::CACHE_CONTROL, "no-cache")];
     // nginx holds a stream back without this.
     (headers, [("x-accel-buffering", "no")], Body::from_stream(body)).into_response()
 }

@@ -1,6 +1,6 @@
 //! Which path goes where, and what guards it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::Router;
@@ -13,34 +13,40 @@ use axum::routing::{MethodRouter, get, post};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::access::{check_host, has_key};
-use crate::api::{self, Call};
+use crate::api::{self, Call, ollama};
 use crate::body::{discard, prepare, too_large};
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::{Fields, brief};
+use crate::job::Visit;
 use crate::limits::{CHAT_VALUES, PLAIN_VALUES};
-use crate::reply::Reply;
+use crate::models::{Models, Served};
 use crate::respond::{self, Writer};
-use crate::service::{Front, Served, Service};
-use crate::{encoding, job, limits, page};
+use crate::service::Service;
+use crate::{encoding, limits, page};
 
 /// The ends of the paths that clients add to a base URL.
-const ENDPOINTS: [&str; 6] =
-    ["/chat/completions", "/completions", "/responses", "/messages", "/messages/count_tokens", "/models"];
+const ENDPOINTS: [&str; 8] = [
+    "/chat/completions",
+    "/completions",
+    "/responses",
+    "/messages",
+    "/messages/count_tokens",
+    "/embeddings",
+    "/rerank",
+    "/models",
+];
 
-pub type Shared = State<Arc<Service>>;
+pub type Shared = State<Arc<Models>>;
 type Read<T> = fn(&Service, &mut Fields) -> Result<T>;
 
-pub fn router(front: &Arc<Front>, served: Served, origins: Vec<HeaderValue>, on_loopback: bool) -> Router {
-    let hosts: Arc<[String]> = front.config.allowed_hosts.as_slice().into();
-    let routes = match served {
-        Served::Generating(service) => routes(front, service),
-        Served::Encoding(service) => behind_guard(front, encoding::routes(), get(encoding::health)).with_state(service),
-    };
-    let router = with_cors(routes, origins);
+pub fn router(models: &Arc<Models>, origins: Vec<HeaderValue>, on_loopback: bool) -> Router {
+    let hosts: Arc<[String]> = models.config.allowed_hosts.as_slice().into();
+    let router = with_cors(routes(models), origins);
     if on_loopback || !hosts.is_empty() { router.layer(from_fn_with_state(hosts, check_host)) } else { router }
 }
 
-fn routes(front: &Arc<Front>, service: Arc<Service>) -> Router {
+/// Only `/health` and the page are open to all.
+fn routes(models: &Arc<Models>) -> Router {
     let mut guarded = Router::new()
         .route("/v1/chat/completions", generating(api::chat_completions::read, CHAT_VALUES))
         .route("/v1/completions", generating(api::completions::read, PLAIN_VALUES))
@@ -53,21 +59,16 @@ fn routes(front: &Arc<Front>, service: Arc<Service>) -> Router {
         .route("/v1/models", get(api::status::models))
         .route("/v1/models/{*name}", get(api::status::model))
         .route("/metrics", get(api::status::metrics))
-        .route("/v1/weights", post(api::weights::swap));
-    if service.config.drills {
+        .route("/v1/weights", post(api::weights::swap))
+        .merge(encoding::routes())
+        .merge(ollama::routes());
+    if models.config.drills {
         guarded = guarded.route("/drills/lose-device", post(api::status::lose_device));
     }
-    behind_guard(front, guarded.fallback(not_found), get(api::status::health)).with_state(service).merge(page::routes())
-}
-
-/// Only `health` is open to all.
-fn behind_guard<S: Clone + Send + Sync + 'static>(
-    front: &Arc<Front>,
-    guarded: Router<S>,
-    health: MethodRouter<S>,
-) -> Router<S> {
-    let guarded = guarded.layer(from_fn_with_state(front.clone(), guard));
-    Router::new().route("/health", health).merge(guarded).layer(from_fn_with_state(front.clone(), write_errors))
+    let guarded = guarded.fallback(not_found).layer(from_fn_with_state(models.clone(), guard));
+    let routes = Router::new().route("/health", get(api::status::health)).merge(guarded);
+    let routes = routes.layer(from_fn_with_state(models.clone(), write_errors)).with_state(models.clone());
+    if matches!(models.only(), Some(Served::Encoding(_))) { routes } else { routes.merge(page::routes()) }
 }
 
 fn with_cors(router: Router, origins: Vec<HeaderValue>) -> Router {
@@ -79,21 +80,35 @@ fn with_cors(router: Router, origins: Vec<HeaderValue>) -> Router {
     router.layer(cors.allow_headers(AllowHeaders::mirror_request()))
 }
 
-fn generating<W: Writer>(read: Read<Call<W>>, values: usize) -> MethodRouter<Arc<Service>> {
-    post(move |State(service): Shared, body: Body| async move {
-        let arrived = Instant::now();
-        let Call { tasks, stream, writer } = prepare(&service, body, values, read).await?;
-        let reply = Reply::new(service.clone(), &tasks);
-        let events = job::start(service, tasks, arrived)?;
-        if stream { Ok(respond::stream(writer, reply, events)) } else { respond::whole(writer, reply, events).await }
+fn generating<W: Writer>(read: Read<Call<W>>, values: usize) -> MethodRouter<Arc<Models>> {
+    post(move |State(models): Shared, body: Body| async move {
+        let visit = Visit { arrived: Instant::now(), stay: None, start: OnceLock::new() };
+        let (service, call) = for_language_model(&models, body, values, read).await?;
+        respond::run(service, call, visit).await
     })
 }
 
-fn answering(read: Read<Response>, values: usize) -> MethodRouter<Arc<Service>> {
-    post(move |State(service): Shared, body: Body| async move { prepare(&service, body, values, read).await })
+fn answering(read: Read<Response>, values: usize) -> MethodRouter<Arc<Models>> {
+    post(move |State(models): Shared, body: Body| async move {
+        for_language_model(&models, body, values, read).await.map(|(_, response)| response)
+    })
 }
 
-async fn guard(State(service): State<Arc<Front>>, request: Request, next: Next) -> Result<Response> {
+/// Reads a body that must name a model that generates.
+pub async fn for_language_model<T: Send + 'static>(
+    models: &Arc<Models>,
+    body: Body,
+    values: usize,
+    read: impl FnOnce(&Service, &mut Fields) -> Result<T> + Send + 'static,
+) -> Result<(Arc<Service>, T)> {
+    let read = move |models: &Models, served, fields: &mut Fields| {
+        let service = models.generating(served)?;
+        read(&service, fields).map(|read| (service, read))
+    };
+    prepare(models, body, values, read).await
+}
+
+async fn guard(State(service): Shared, request: Request, next: Next) -> Result<Response> {
     let headers = request.headers();
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let json = text(header::CONTENT_TYPE).is_some_and(|kind| kind.to_ascii_lowercase().starts_with("application/json"));
@@ -116,7 +131,7 @@ async fn guard(State(service): State<Arc<Front>>, request: Request, next: Next) 
     Err(error)
 }
 
-async fn not_found(uri: Uri, body: Body) -> ApiError {
+async fn not_found(State(models): Shared, uri: Uri, body: Body) -> ApiError {
     discard(body);
     let path = uri.path();
     let endpoint = ENDPOINTS.iter().find(|endpoint| path.trim_end_matches('/').ends_with(*endpoint));
@@ -129,20 +144,19 @@ async fn not_found(uri: Uri, body: Body) -> ApiError {
     };
     let remedy = match endpoint {
         _ if path.starts_with("/v1/responses/") && endpoint.is_none() => api::responses::STATELESS.into(),
-        _ if path.ends_with("/embeddings") || path.ends_with("/rerank") => {
-            "this server has no such route, since its model writes text; start another with an encoder, after `soliton pull` if this is one".into()
-        }
         Some(endpoint) if path == format!("/v1{endpoint}/") => format!("call /v1{endpoint}, with no / at its end"),
         Some(endpoint) if is_misplaced(&path[..path.rfind(endpoint).unwrap_or(0)]) => {
             let rule = "OpenAI clients need a base URL that ends in /v1, and Anthropic clients one that does not";
             format!("call /v1{endpoint}: {rule}")
         }
+        _ if path.starts_with("/api/") => ollama::ROUTES.into(),
         _ => format!("this server has no such route, and below /v1 it has {}", ENDPOINTS.join(", ")),
     };
+    let remedy = if let Some(Served::Encoding(encoding)) = models.only() { encoding.advice() } else { remedy };
     ApiError::new(StatusCode::NOT_FOUND, "not_found", format_args!("nothing is at {}; {remedy}", brief(path)))
 }
 
-async fn write_errors(State(service): State<Arc<Front>>, request: Request, next: Next) -> Response {
+async fn write_errors(State(service): Shared, request: Request, next: Next) -> Response {
     let (dialect, method) = (Dialect::of(request.uri().path(), request.headers()), request.method().clone());
     let mut response = next.run(request).await;
     let status = response.status();

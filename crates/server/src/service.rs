@@ -1,16 +1,17 @@
 //! The server as a whole: its settings, what its requests share, and its life.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::TcpListener;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::http::HeaderValue;
 use soliton_engine::{Batcher, Engine};
 use soliton_graph::{Penalties, Sampling};
-use soliton_models::{Checkpoint, EncoderCheckpoint};
+use soliton_models::{Checkpoint, EncoderCheckpoint, Summary};
 use tokio::sync::{Semaphore, watch};
 
 use crate::chat::Chatter;
@@ -18,24 +19,31 @@ use crate::encoding::Encoding;
 use crate::error::ApiError;
 use crate::host::{Host, Loader};
 use crate::metrics::Metrics;
+use crate::models::{Catalog, Models, Offer, Served, lock};
+use crate::room::{Room, Tenant};
 use crate::{limits, listen, reply, routes};
 
 #[derive(Clone, Default)]
 pub struct Config {
-    /// The model's name in replies.
+    /// Of a server's only model: its name, and its [`Offer::fingerprint`].
     pub name: String,
+    pub fingerprint: String,
+    /// Whether that model must stay loaded, whatever a request asks for.
+    pub pinned: bool,
     pub api_key: Option<String>,
     /// Origins whose pages may call the server, or `*`.
     pub cors: Vec<String>,
     /// Further names that `Host` may have, as [`crate::host_name`] gives them, or `*`. With none, it is checked only on
     /// loopback.
     pub allowed_hosts: Vec<String>,
-    /// The most sequences that run or wait.
+    /// The most sequences that run or wait, for each model.
     pub max_sequences: usize,
     /// Whether to think when a request does not say.
     pub thinking: Option<bool>,
     /// The canonical folder below which `/v1/weights` reads.
     pub weights_folder: Option<PathBuf>,
+    /// The checkpoints that an earlier process swapped in, by their models' names.
+    pub swapped: BTreeMap<String, PathBuf>,
     pub idle_unload: Option<Duration>,
     /// Adds `/drills/lose-device`.
     pub drills: bool,
@@ -45,10 +53,10 @@ pub struct Config {
 #[derive(Debug)]
 pub enum Ending {
     Drained,
-    /// Only a new process can use the device again. `weights` is the last checkpoint that was swapped in.
+    /// Only a new process can use the device again. `swapped` is for its [`Config`].
     Lost {
         reason: String,
-        weights: Option<PathBuf>,
+        swapped: BTreeMap<String, PathBuf>,
     },
 }
 
@@ -58,6 +66,9 @@ pub(crate) struct Front {
     /// In Unix seconds.
     pub started: u64,
     pub metrics: Arc<Metrics>,
+    pub room: Arc<Room>,
+    /// See [`Config::swapped`].
+    pub swapped: Mutex<BTreeMap<String, PathBuf>>,
     pub preparing: Arc<Semaphore>,
     /// A permit for each of [`limits::HELD_BYTES`].
     pub body_room: Arc<Semaphore>,
@@ -65,21 +76,40 @@ pub(crate) struct Front {
 }
 
 impl Front {
-    fn new(config: Config) -> Arc<Self> {
+    fn new(config: Config, memory: Option<u64>) -> Arc<Self> {
+        let metrics = Arc::new(Metrics::new());
         Arc::new(Self {
+            room: Room::new(memory, config.idle_unload, metrics.clone()),
+            swapped: config.swapped.clone().into(),
             config,
             started: reply::now(),
-            metrics: Arc::new(Metrics::new()),
+            metrics,
             preparing: Arc::new(Semaphore::new(limits::PREPARING)),
             body_room: Arc::new(Semaphore::new(limits::HELD_BYTES)),
             draining: watch::Sender::new(false),
         })
+    }
+
+    /// Names the weights that the model has now.
+    pub fn fingerprint(&self, offer: &Offer) -> String {
+        let swapped = lock(&self.swapped).get(&offer.name).cloned();
+        let root = self.config.weights_folder.clone().unwrap_or_default();
+        swapped.map_or(offer.fingerprint.clone(), |path| path.strip_prefix(root).unwrap_or(&path).display().to_string())
+    }
+
+    /// For a server's only model, which was opened from `path`.
+    fn only_offer(&self, path: &str) -> Offer {
+        let Config { name, fingerprint, .. } = self.config.clone();
+        // The model has opened, so this fails only if its files have gone since.
+        let summary = Summary::read(path.as_ref()).unwrap_or_default();
+        Offer { name, fingerprint, path: path.into(), summary }
     }
 }
 
 /// What a language model's requests share. Only the `host` changes in a swap.
 pub(crate) struct Service {
     front: Arc<Front>,
+    pub offer: Offer,
     pub sampling: Sampling,
     pub penalties: Penalties,
     /// The model's own, which `--context` or the memory may have cut.
@@ -97,6 +127,31 @@ impl Deref for Service {
 }
 
 impl Service {
+    /// Once loaded, it has at most that `context`, and takes at most those `bytes`.
+    pub fn new(
+        front: Arc<Front>,
+        offer: Offer,
+        checkpoint: Checkpoint,
+        loader: Box<dyn Loader>,
+        context: usize,
+        bytes: u64,
+    ) -> Result<Arc<Self>, String> {
+        let chatter = Chatter::new(&checkpoint).map_err(|error| error.to_string())?;
+        if let Some(reason) = chatter.without_template() {
+            tracing::warn!("only /v1/completions will generate with {}: {reason}", offer.name);
+        }
+        let tenant = Tenant { name: offer.name.clone(), bytes, pinned: front.config.pinned };
+        Ok(Arc::new(Self {
+            front: front.clone(),
+            offer,
+            sampling: checkpoint.sampling,
+            penalties: checkpoint.penalties,
+            max_context: checkpoint.max_context,
+            vocab: checkpoint.graph.vocab(),
+            host: Arc::new(Host::new(front, tenant, checkpoint, chatter, loader, context)),
+        }))
+    }
+
     pub fn chatter(&self) -> Arc<Chatter> {
         self.host.chatter()
     }
@@ -114,88 +169,67 @@ impl Service {
     }
 }
 
-#[derive(Clone)]
-pub(crate) enum Served {
-    Generating(Arc<Service>),
-    Encoding(Arc<Encoding>),
-}
-
 pub struct Server {
-    front: Arc<Front>,
-    served: Served,
-    origins: Vec<HeaderValue>,
-}
-
-fn origins(config: &Config) -> io::Result<Vec<HeaderValue>> {
-    config.cors.iter().map(|origin| origin.parse().map_err(io::Error::other)).collect()
+    models: Arc<Models>,
 }
 
 impl Server {
-    /// `engine` has the weights of `checkpoint`.
+    /// A server of one model. `engine` has the weights of `checkpoint`.
     pub fn new(checkpoint: Checkpoint, engine: Engine, loader: impl Loader, config: Config) -> io::Result<Self> {
-        let (origins, front) = (origins(&config)?, Front::new(config));
-        let chatter = Chatter::new(&checkpoint).map_err(io::Error::other)?;
-        if let Some(reason) = chatter.without_template() {
-            tracing::warn!("only /v1/completions will generate: {reason}");
-        }
-        let (capacity, metrics) = (front.config.max_sequences, front.metrics.clone());
-        let service = Service {
-            front: front.clone(),
-            sampling: checkpoint.sampling,
-            penalties: checkpoint.penalties,
-            max_context: checkpoint.max_context,
-            vocab: engine.vocab(),
-            host: Arc::new(Host::new(checkpoint, chatter, engine, Box::new(loader), capacity, metrics)),
-        };
-        Ok(Self { front, served: Served::Generating(Arc::new(service)), origins })
+        let (front, fit) = (Front::new(config, None), *engine.fit());
+        let (offer, bytes) = (front.only_offer(&checkpoint.name), fit.footprint.weights + fit.scratch);
+        let service = Service::new(front.clone(), offer, checkpoint, Box::new(loader), fit.context, bytes);
+        let service = service.map_err(io::Error::other)?;
+        service.host.adopt(engine);
+        Ok(Self { models: Arc::new(Models::one(front, Served::Generating(service))) })
     }
 
-    /// `batcher` has the weights of `checkpoint`. It is never unloaded, and its weights are never swapped.
-    pub fn for_encoder(checkpoint: EncoderCheckpoint, batcher: Batcher, config: Config) -> io::Result<Self> {
-        let (origins, front) = (origins(&config)?, Front::new(config));
-        let served = Served::Encoding(Arc::new(Encoding::new(front.clone(), checkpoint, batcher)));
-        Ok(Self { front, served, origins })
+    /// A server of one encoder, which is never unloaded. `batcher` has the weights of `checkpoint`.
+    pub fn for_encoder(checkpoint: EncoderCheckpoint, batcher: Batcher, config: Config) -> Self {
+        let front = Front::new(config, None);
+        let offer = front.only_offer(&checkpoint.name);
+        let bytes = offer.summary.bytes;
+        let encoding = Encoding::new(front.clone(), offer, checkpoint, None, bytes);
+        front.room.adopt(&encoding.tenant, Arc::new(batcher));
+        Self { models: Arc::new(Models::one(front, Served::Encoding(encoding))) }
+    }
+
+    /// A server of the `given` models and the catalog's, which load on demand into `memory` bytes.
+    pub fn for_several(given: Vec<Offer>, catalog: impl Catalog, memory: u64, config: Config) -> Self {
+        Self { models: Arc::new(Models::several(Front::new(config, Some(memory)), given, Box::new(catalog))) }
+    }
+
+    /// Those that a request can give as its `model`.
+    pub fn names(&self) -> Vec<String> {
+        self.models.list().into_iter().map(|(offer, _)| offer.name).collect()
     }
 
     /// Serves until `stop` and then finishes the open requests, or until the device is lost.
     pub async fn run(self, listener: TcpListener, stop: impl Future) -> io::Result<Ending> {
         listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?;
-        let Self { front, served, origins } = self;
-        let unloader = match (&served, front.config.idle_unload) {
-            (Served::Generating(service), Some(idle)) => {
-                Some(tokio::spawn(service.host.clone().unload_when_idle(idle)))
-            }
-            _ => None,
-        };
-        let lost = async {
-            match &served {
-                Served::Generating(service) => service.host.lost().await,
-                Served::Encoding(encoding) => encoding.lost().await,
-            }
-        };
+        let (listener, models) = (tokio::net::TcpListener::from_std(listener)?, self.models);
+        let origins = models.config.cors.iter().map(|origin| origin.parse().map_err(io::Error::other));
+        let origins = origins.collect::<io::Result<Vec<HeaderValue>>>()?;
+        let unloader = tokio::spawn(models.room.clone().unload_when_idle());
         let stop = async {
             tokio::select! {
                 _ = stop => None,
-                reason = lost => Some(reason),
+                reason = models.room.lost() => Some(reason),
             }
         };
         let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
-        let router = routes::router(&front, served.clone(), origins, on_loopback);
-        let (lost, drained) = listen::accept(listener, router, stop, front.draining.clone()).await;
-        unloader.inspect(|task| task.abort());
+        let router = routes::router(&models, origins, on_loopback);
+        let (lost, drained) = listen::accept(listener, router, stop, models.draining.clone()).await;
+        unloader.abort();
         let Some(reason) = lost else {
             drained.await;
             return Ok(Ending::Drained);
         };
         // A client that does not take its error in time just loses its connection.
         let _ = tokio::time::timeout(limits::FAREWELL_TIME, drained).await;
-        let weights = match &served {
-            Served::Generating(service) => service.host.swapped().await,
-            Served::Encoding(_) => None,
-        };
-        // Freeing the engine would wait for a device that may never answer.
-        std::mem::forget(served.clone());
-        Ok(Ending::Lost { reason, weights })
+        let swapped = lock(&models.swapped).clone();
+        // Freeing an engine would wait for a device that may never answer.
+        std::mem::forget(models.clone());
+        Ok(Ending::Lost { reason, swapped })
     }
 }

@@ -46,7 +46,9 @@ pub struct ModelBuilder {
     adapter_memory: u64,
     max_batch: Option<usize>,
     prefix_cache: Option<u64>,
-    gpu_memory: Option<u64>,
+    pub(crate) gpu_memory: Option<u64>,
+    /// Of a memory that several models use, without the device's context.
+    pub(crate) share: Option<u64>,
     split: SplitOptions,
     speculation: Speculation,
     pub(crate) draft_tokens: Option<usize>,
@@ -70,6 +72,7 @@ impl ModelBuilder {
             max_batch: None,
             prefix_cache: None,
             gpu_memory: None,
+            share: None,
             split: SplitOptions::default(),
             speculation: Speculation::default(),
             draft_tokens: None,
@@ -252,12 +255,6 @@ impl ModelBuilder {
         self.start_encoder().map(|(checkpoint, batcher)| Encoder::new(checkpoint, batcher))
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn is_encoder(&mut self) -> Result<bool> {
-        let mut report = |progress: soliton_models::Progress<'_>| (self.on_progress)(Progress::new(&progress));
-        EncoderCheckpoint::is_one(&self.model, &mut report).map_err(Error::checkpoint)
-    }
-
     pub(crate) fn start_encoder(&mut self) -> Result<(EncoderCheckpoint, Batcher)> {
         let foreign = [
             (self.quant.is_some(), "--quant"),
@@ -359,7 +356,7 @@ impl ModelBuilder {
             context: self.context,
             rows_between_launches: if gpu { chunk } else { CPU_ROWS_BETWEEN_LAUNCHES },
             time_between_launches: gpu.then_some(GPU_TIME_BETWEEN_LAUNCHES),
-            memory_cap: self.gpu_memory.filter(|_| gpu),
+            memory_cap: self.share.map(|bytes| bytes + backend.context_bytes()).or(self.gpu_memory.filter(|_| gpu)),
             host_memory: (gpu && !is_integrated).then(|| soliton_cpu::Host::detect().free_memory),
             max_batch: self.max_batch.unwrap_or(defaults.max_batch),
             prefix_cache: self.prefix_cache,

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use soliton_cpu::{Cpu, Isa};
 use soliton_cuda::{Cuda, CudaEncoder};
-use soliton_plan::encode;
+use soliton_plan::{Backend, encode};
 
 use crate::{Error, Result};
 
@@ -61,6 +61,16 @@ pub enum AnyBackend {
     Cpu(Box<Cpu>),
     /// The megakernel.
     Cuda(Box<Cuda>),
+}
+
+impl AnyBackend {
+    /// What the device's context takes, which all of a process's models have in common.
+    pub(crate) fn context_bytes(&self) -> u64 {
+        match self {
+            Self::Cpu(_) => 0,
+            Self::Cuda(cuda) => cuda.runtime().held,
+        }
+    }
 }
 
 impl Hardware {

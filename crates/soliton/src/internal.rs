@@ -34,11 +34,6 @@ pub fn open_backend(builder: &ModelBuilder) -> Result<AnyBackend> {
     builder.hardware.open()
 }
 
-/// Downloads the model, if it is a hub id that is not cached.
-pub fn is_encoder(builder: &mut ModelBuilder) -> Result<bool> {
-    builder.is_encoder()
-}
-
 pub fn start_encoder(mut builder: ModelBuilder) -> Result<(EncoderCheckpoint, Batcher)> {
     builder.start_encoder()
 }

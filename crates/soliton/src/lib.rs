@@ -38,6 +38,9 @@ mod model;
 mod options;
 mod quant;
 mod sequence;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod sharing;
 mod speculation;
 mod split;
 

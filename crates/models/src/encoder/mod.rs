@@ -5,7 +5,7 @@ pub(crate) mod outline;
 mod samples;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use soliton_graph::{Graph, TensorSource};
@@ -60,20 +60,16 @@ pub struct EncoderCheckpoint {
     include_prompt: bool,
 }
 
-fn located(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
-    if model.exists() { Ok(model.into()) } else { locate::fetch(model, progress) }
-}
-
 impl EncoderCheckpoint {
     /// Whether `model` is one, and not a language model. A hub id that is not cached is downloaded.
     pub fn is_one(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<bool> {
-        let folder = located(model, progress)?;
+        let folder = locate(model, progress)?;
         Ok(files::present(&folder.join(CONFIG)) && is_encoder(&folder, &Settings::read(&folder.join(CONFIG))?))
     }
 
     /// A folder or a hub id, as for [`Checkpoint::open`](crate::Checkpoint::open).
     pub fn open(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Self> {
-        let folder = located(model, progress)?;
+        let folder = locate(model, progress)?;
         if !files::present(&folder.join(CONFIG)) {
             let rule =
                 format!("an encoder is a folder with {CONFIG} and safetensors weights, and GGUF is not supported");

@@ -17,6 +17,6 @@ pub mod vocabulary;
 mod weights;
 pub mod writer;
 
-pub use read::Model;
+pub use read::{Model, outline};
 #[cfg(feature = "hub")]
 pub use {header::Header, read::check};

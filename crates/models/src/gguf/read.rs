@@ -61,6 +61,10 @@ impl Model {
     }
 }
 
+pub fn outline(path: &Path) -> Result<Outline> {
+    Outline::of(&map_parts(path)?.1)
+}
+
 /// Refuses what [`Model::open`] would, from the headers of a model's parts alone.
 #[cfg(feature = "hub")]
 pub fn check(headers: &[Header]) -> Result<()> {

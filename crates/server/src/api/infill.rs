@@ -69,6 +69,7 @@ fn ending(reply: &Reply) -> Value {
     json!({
         "index": 0,
         "model": reply.model(),
+        "system_fingerprint": reply.fingerprint(),
         "stop": true,
         "stop_type": stop_type,
         "stopping_word": word,

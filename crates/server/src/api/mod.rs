@@ -6,6 +6,7 @@ mod constraint;
 mod custom;
 pub mod infill;
 pub mod messages;
+pub mod ollama;
 mod openai;
 mod options;
 pub mod responses;

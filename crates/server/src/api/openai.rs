@@ -146,6 +146,7 @@ impl Envelope {
     fn wrap(&self, reply: &Reply, object: &str, choices: Vec<Value>, with_usage: bool) -> Value {
         let id = [self.id_prefix, &reply.id].concat();
         let mut wrapped = json!({ "id": id, "object": object, "created": reply.created, "model": reply.model() });
+        wrapped["system_fingerprint"] = reply.fingerprint().into();
         wrapped["choices"] = Value::Array(choices);
         if with_usage {
             let usage = reply.usage();

@@ -128,6 +128,10 @@ impl Chatter {
         self.dialect.as_ref().err()
     }
 
+    pub fn thinks(&self) -> bool {
+        self.dialect.as_ref().is_ok_and(Dialect::thinks)
+    }
+
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.vocabulary.ends
     }

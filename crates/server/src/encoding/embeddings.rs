@@ -25,6 +25,7 @@ struct List<'a> {
     object: &'static str,
     data: Vec<Entry>,
     model: &'a str,
+    system_fingerprint: &'a str,
     usage: Value,
 }
 
@@ -65,9 +66,10 @@ pub fn read(service: &Encoding, fields: &mut Fields) -> Result<Call> {
     let write = move |service: &Encoding, vectors: Vec<Vec<f32>>, tokens: usize| {
         let data = vectors.into_iter().enumerate().map(entry).collect();
         let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens });
-        json_response(&List { object: "list", data, model: &service.config.name, usage })
+        let (model, system_fingerprint) = (&service.offer.name, &service.offer.fingerprint);
+        json_response(&List { object: "list", data, model, system_fingerprint, usage })
     };
-    Ok(Call { samples, kept_bytes: 0, write: Box::new(write) })
+    Ok(Call { samples, kept_bytes: 0, write: Box::new(write), stay: None })
 }
 
 fn samples(service: &Encoding, fields: &mut Fields, reading: Reading<'_>, has_prompt: bool) -> Result<Vec<Sample>> {

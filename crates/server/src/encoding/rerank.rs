@@ -43,12 +43,13 @@ pub fn read(service: &Encoding, fields: &mut Fields) -> Result<Call> {
         };
         json_response(&json!({
             "id": format!("rerank-{:016x}", RandomState::new().hash_one(())),
-            "model": service.config.name,
+            "model": service.offer.name,
+            "system_fingerprint": service.offer.fingerprint,
             "results": order.into_iter().take(top_n).map(result).collect::<Vec<_>>(),
             "usage": { "prompt_tokens": tokens, "total_tokens": tokens },
         }))
     };
-    Ok(Call { samples, kept_bytes, write: Box::new(write) })
+    Ok(Call { samples, kept_bytes, write: Box::new(write), stay: None })
 }
 
 fn documents(fields: &mut Fields) -> Result<Vec<String>> {

@@ -20,7 +20,7 @@ fn serve(name: &str, config: Config) -> (Rig<()>, Value) {
     let cpu = Box::new(Cpu::new(soliton_cpu::Options { workers: Some(1), ..Default::default() }).unwrap());
     let batcher = Batcher::start(cpu, &checkpoint.graph, &*checkpoint.weights, checkpoint.context(), None).unwrap();
     let expected = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
-    (Rig::serving(Server::for_encoder(checkpoint, batcher, config).unwrap(), ()), expected)
+    (Rig::serving(Server::for_encoder(checkpoint, batcher, config), ()), expected)
 }
 
 fn numbers(list: &Value) -> Vec<f32> {

@@ -97,7 +97,7 @@ impl Loader for Setup {
 }
 
 pub fn config() -> Config {
-    Config { name: "tiny".into(), max_sequences: 64, ..Config::default() }
+    Config { name: "tiny".into(), fingerprint: "first".into(), max_sequences: 64, ..Config::default() }
 }
 
 pub struct Rig<E = Engine> {

@@ -219,7 +219,7 @@ fn a_lost_device_fails_what_is_running_and_ends_the_server() {
         stream.until(sign);
     }
     whole.answer().refusal(CHAT, 503);
-    assert!(matches!(rig.thread.join().unwrap(), Ending::Lost { weights: None, .. }));
+    assert!(matches!(rig.thread.join().unwrap(), Ending::Lost { swapped, .. } if swapped.is_empty()));
 }
 
 #[test]

@@ -62,6 +62,7 @@ impl Writer for Messages {
             "type": "message",
             "role": "assistant",
             "model": reply.model(),
+            "system_fingerprint": reply.fingerprint(),
             "content": Value::from_iter(choice.blocks.iter().map(|block| content(block, &block.text))),
             "usage": usage(reply),
         });
@@ -95,7 +96,8 @@ impl Writer for Messages {
     }
 
     fn end(&mut self, reply: &Reply, out: &mut Frames) {
-        out.typed(&json!({ "type": "message_delta", "delta": self.ending(&reply.choices[0]), "usage": usage(reply) }));
+        let delta = merged(self.ending(&reply.choices[0]), json!({ "system_fingerprint": reply.fingerprint() }));
+        out.typed(&json!({ "type": "message_delta", "delta": delta, "usage": usage(reply) }));
         out.typed(&json!({ "type": "message_stop" }));
     }
 

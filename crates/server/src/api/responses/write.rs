@@ -187,6 +187,7 @@ impl Writer for Responses {
             "object": "response",
             "created_at": reply.created,
             "model": reply.model(),
+            "system_fingerprint": reply.fingerprint(),
             "status": status,
             "error": null,
             "incomplete_details": cut.then(|| json!({ "reason": "max_output_tokens" })),

@@ -1,5 +1,6 @@
 //! Flags that several commands share.
 
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -22,7 +23,7 @@ pub enum Switch {
     Off,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
     /// auto, cpu, cuda or cuda:N; cuda never falls back
@@ -41,8 +42,25 @@ pub struct DeviceFlags {
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A hub id (org/name[@REVISION][:QUANT]), a folder or a GGUF file; bench and plan also take a bare config
+    /// A hub id (org/name[@REVISION][:QUANT]), a folder, a GGUF file or a name in Ollama; bench and plan also take a bare config
     pub model: PathBuf,
+    /// Merge a PEFT LoRA adapter while loading, before --quant
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    pub adapter: Option<PathBuf>,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+impl Deref for ModelFlags {
+    type Target = LoadFlags;
+
+    fn deref(&self) -> &LoadFlags {
+        &self.load
+    }
+}
+
+#[derive(Args, Clone)]
+pub struct LoadFlags {
     /// The most tokens in a sequence [default: the model's, or what fits]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = "Model")]
     pub context: Option<usize>,
@@ -64,15 +82,12 @@ pub struct ModelFlags {
     /// The KV cache's format: bf16, or q8 for about half the memory
     #[arg(long, value_name = "FORMAT", default_value = "bf16", help_heading = "Model")]
     kv_cache: KvCache,
-    /// Merge a PEFT LoRA adapter while loading, before --quant
-    #[arg(long, value_name = "DIR", help_heading = "Model")]
-    pub adapter: Option<PathBuf>,
     /// The most GPU memory to use, such as 12GB; weights that do not fit stay in host memory
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Model")]
     gpu_memory: Option<u64>,
     /// The most memory for prompts that may come again; 0B is off [default: all on a GPU, a context on the CPU]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Model")]
-    prefix_cache: Option<u64>,
+    pub prefix_cache: Option<u64>,
     /// How to draft tokens: auto, none, lookup or mtp; changes no result [default: auto; none in bench]
     #[arg(long, value_name = "HOW", help_heading = "Model")]
     pub speculate: Option<Speculation>,
@@ -101,7 +116,7 @@ impl Choice {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Split")]
 struct SplitFlags {
     /// Keep this much of the weights off the GPU [default: what does not fit]
@@ -184,8 +199,26 @@ impl SplitFlags {
 
 impl ModelFlags {
     pub fn builder(&self) -> ModelBuilder {
+        with(self.load.builder(&self.model), self.adapter.as_ref(), ModelBuilder::adapter)
+    }
+}
+
+impl LoadFlags {
+    /// The first flag that was given and that suits only one model.
+    pub fn particular(&self) -> Option<&'static str> {
+        let given = [
+            (self.chat_template.is_some(), "--chat-template"),
+            (self.draft.is_some(), "--draft"),
+            (self.trace.is_some(), "--trace"),
+            (self.split.host_weights.is_some(), "--host-weights"),
+            (self.split.helper_share.is_some(), "--helper-share"),
+        ];
+        given.into_iter().find_map(|(given, flag)| given.then_some(flag))
+    }
+
+    pub fn builder(&self, model: &Path) -> ModelBuilder {
         let mut bar = DownloadBar::default();
-        let builder = self.device.builder(&self.model).on_progress(move |progress| bar.show(progress));
+        let builder = self.device.builder(model).on_progress(move |progress| bar.show(progress));
         let builder = with(self.split.apply(builder), self.context, ModelBuilder::context);
         let builder = with(builder, self.chunk, ModelBuilder::chunk);
         let builder = with(builder, self.gpu_memory, ModelBuilder::gpu_memory);
@@ -194,7 +227,6 @@ impl ModelFlags {
         let builder = with(builder, self.draft.as_ref(), ModelBuilder::draft);
         let builder = with(builder, self.quant, ModelBuilder::quant).kv_cache(self.kv_cache);
         let builder = with(builder, self.compress.made(), ModelBuilder::compress);
-        let builder = with(builder, self.adapter.as_ref(), ModelBuilder::adapter);
         with(builder, self.chat_template.as_ref(), ModelBuilder::chat_template_file)
     }
 }

@@ -17,6 +17,7 @@ mod log;
 mod output;
 mod plan;
 mod platform;
+mod ps;
 mod run;
 mod schema;
 mod score;
@@ -44,8 +45,10 @@ struct Cli {
 enum Command {
     /// Stream a reply; with no prompt, read a pipe or chat on the terminal
     Run(run::Args),
-    /// Serve the OpenAI and Anthropic APIs, and a chat page; or embeddings, or reranking
+    /// Serve one model, several or all that are cached, over the APIs of OpenAI, Anthropic and Ollama
     Serve(serve::Args),
+    /// List the models that a server has loaded
+    Ps(ps::Args),
     /// Embed each line of a file, or score each against a query
     Embed(embed::Args),
     /// Measure the perplexity of a text
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(args) => run::main(&args, json),
         Command::Serve(args) => serve::main(args, json),
+        Command::Ps(args) => ps::main(&args, json),
         Command::Embed(args) => embed::main(&args, json),
         Command::Score(args) => score::main(&args, json),
         Command::Show(args) => show::main(&args, json),

@@ -1,21 +1,31 @@
 //! `soliton serve`.
 
+mod loader;
+mod offers;
+mod several;
+
+use std::collections::{BTreeMap, HashSet};
 use std::env;
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use soliton::internal;
-use soliton_engine::{Ahead, Engine};
-use soliton_models::{Baseline, Checkpoint};
+use soliton::sharing::Memory;
+use soliton_engine::Engine;
+use soliton_models::EncoderCheckpoint;
 use soliton_server::{Config, Ending, Loader, Server};
 
-use crate::flags::{self, ModelFlags, Switch};
+use self::loader::Flags;
+use self::offers::{Local, Named};
+use self::several::Several;
+use crate::flags::{self, LoadFlags, Switch};
 use crate::{output, platform, trace};
 
+pub const HOST: &str = "127.0.0.1";
+pub const PORT: u16 = 8000;
 const KEY_VARIABLE: &str = "SOLITON_API_KEY";
 /// Holds a [`Resume`].
 const RESUME_VARIABLE: &str = "SOLITON_RESUME";
@@ -25,17 +35,28 @@ const MOST_RESTARTS: u32 = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A hub id (org/name[@REVISION][:QUANT]), a folder, a GGUF file or a name in Ollama [default: all that are cached]
+    model: Option<PathBuf>,
+    /// Another model, to load when a request names it; may be repeated
+    #[arg(long = "model", value_name = "[NAME=]MODEL", value_parser = Named::parse)]
+    models: Vec<Named>,
+    /// With no model given, let a request download the one that it names
+    #[arg(long, conflicts_with_all = ["model", "models"])]
+    allow_download: bool,
+    /// On the CPU, the most memory that several models share, such as 24GB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size, conflicts_with = "gpu_memory")]
+    cpu_memory: Option<u64>,
     /// The address to listen on; 0.0.0.0 lets other machines in
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, default_value = HOST)]
     host: String,
     /// 0 takes any free port
-    #[arg(long, default_value_t = 8000)]
+    #[arg(long, default_value_t = PORT)]
     port: u16,
     /// Require this key for everything but /health and the chat page [default: $SOLITON_API_KEY]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
-    /// The model's name in replies; requests may give any [default: MODEL]
-    #[arg(long)]
+    /// The name of MODEL [default: MODEL]
+    #[arg(long, requires = "model")]
     name: Option<String>,
     /// The most sequences that run together
     #[arg(long, value_name = "N", value_parser = flags::batch, default_value_t = soliton_plan::MAX_DECODE_ROWS)]
@@ -52,14 +73,17 @@ pub struct Args {
     /// Enable POST /v1/weights, for checkpoints below this folder
     #[arg(long, value_name = "DIR")]
     weights_dir: Option<PathBuf>,
-    /// Free the device after this long without a request, such as 10m
+    /// Unload a model after this long without a request, such as 10m
     #[arg(long, value_name = "TIME", value_parser = flags::duration, conflicts_with = "trace")]
     idle_unload: Option<Duration>,
     /// Enable POST /drills/lose-device, to rehearse the restart
     #[arg(long)]
     drills: bool,
+    /// Merge a PEFT LoRA adapter while loading, before --quant
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    adapter: Option<PathBuf>,
     #[command(flatten)]
-    model: ModelFlags,
+    load: LoadFlags,
 }
 
 fn origin(text: &str) -> Result<String, &'static str> {
@@ -74,12 +98,26 @@ fn host(text: &str) -> Result<String, &'static str> {
     name.ok_or("expected a name such as llm.example.com, with no scheme or path, or *")
 }
 
+pub fn api_key(flag: Option<&str>) -> Result<Option<String>> {
+    let key = flag.map(String::from).or_else(|| env::var(KEY_VARIABLE).ok()).map(|key| key.trim().to_owned());
+    ensure!(key.as_deref() != Some(""), "the API key is empty; give one, or drop --api-key and {KEY_VARIABLE}");
+    Ok(key)
+}
+
 impl Args {
+    fn given(&self) -> Result<Vec<Named>> {
+        let first = self.model.clone().map(|path| Named { name: self.name.clone(), path });
+        let (given, mut names) = (Vec::from_iter(first.into_iter().chain(self.models.clone())), HashSet::new());
+        match given.iter().map(Named::name).find(|name| !names.insert(name.clone())) {
+            Some(name) => bail!("two models are named {name}; give each its own name, as --model NAME=MODEL"),
+            None => Ok(given),
+        }
+    }
+
     fn config(&self) -> Result<Config> {
-        let api_key = self.api_key.clone().or_else(|| env::var(KEY_VARIABLE).ok()).map(|key| key.trim().to_owned());
-        ensure!(api_key.as_deref() != Some(""), "the API key is empty; give one, or drop --api-key and {KEY_VARIABLE}");
+        let api_key = api_key(self.api_key.as_deref())?;
         ensure!(
-            self.weights_dir.is_none() || self.model.adapter.is_none(),
+            self.weights_dir.is_none() || self.adapter.is_none(),
             "--adapter would be merged into every checkpoint that is swapped in; merge it with `soliton convert`, \
              or drop --weights-dir"
         );
@@ -88,15 +126,16 @@ impl Args {
             folder.with_context(|| format!("{}: no such folder; --weights-dir needs one that exists", path.display()))
         };
         Ok(Config {
-            name: self.name.clone().unwrap_or_else(|| self.model.model.display().to_string()),
             api_key,
             cors: self.cors.clone(),
             allowed_hosts: self.allow_host.clone(),
             max_sequences: self.max_batch + self.max_queue as usize,
-            thinking: self.model.think.map(|think| think == Switch::On),
+            thinking: self.load.think.map(|think| think == Switch::On),
             weights_folder: self.weights_dir.as_ref().map(folder).transpose()?,
             idle_unload: self.idle_unload,
             drills: self.drills,
+            pinned: self.load.trace.is_some(),
+            ..Config::default()
         })
     }
 }
@@ -106,101 +145,97 @@ struct Resume {
     /// In a row, each soon after the last.
     restarts: u32,
     port: u16,
-    weights: Option<PathBuf>,
+    swapped: BTreeMap<String, PathBuf>,
 }
 
 impl Resume {
     fn inherited() -> Option<Self> {
-        let (restarts, port, weights) = serde_json::from_str(&env::var(RESUME_VARIABLE).ok()?).ok()?;
-        Some(Self { restarts, port, weights })
-    }
-
-    /// `model`, with any weights that were swapped in. A run's first checkpoint may have been pruned since.
-    fn open(&self, loader: &Flags, model: &Path) -> Result<Checkpoint, String> {
-        let Some(path) = &self.weights else { return loader.open(model) };
-        let first = loader.open(model);
-        let latest = loader.open(path)?;
-        match first {
-            Ok(mut first) => {
-                first.add_end_tokens(&latest.end_tokens);
-                (first.graph, first.weights) = (latest.graph, latest.weights);
-                Ok(first)
-            }
-            Err(error) => {
-                tracing::warn!("the template and the defaults are now those of {}: {error}", path.display());
-                Ok(latest)
-            }
-        }
+        let (restarts, port, swapped) = serde_json::from_str(&env::var(RESUME_VARIABLE).ok()?).ok()?;
+        Some(Self { restarts, port, swapped })
     }
 
     /// Returns only if it fails.
     fn restart(&self) -> anyhow::Error {
-        let weights = self.weights.as_deref().map(Path::to_string_lossy);
-        let error = platform::exec_again(RESUME_VARIABLE, &json!([self.restarts, self.port, weights]).to_string());
+        let swapped = Value::from_iter(self.swapped.iter().map(|(name, path)| (name, path.to_string_lossy())));
+        let error = platform::exec_again(RESUME_VARIABLE, &json!([self.restarts, self.port, swapped]).to_string());
         anyhow::Error::new(error).context("cannot restart the process; start it again")
     }
 }
 
-struct Flags {
-    model: Mutex<ModelFlags>,
-    baseline: Mutex<Option<Baseline>>,
-    max_batch: usize,
+struct Ready {
+    server: Server,
+    /// That of a server's only model.
+    context: Option<usize>,
+    /// Its engine, if that is to be traced.
+    traced: Option<Engine>,
 }
 
-impl Flags {
-    fn model(&self) -> MutexGuard<'_, ModelFlags> {
-        self.model.lock().unwrap_or_else(PoisonError::into_inner)
+fn load_one(args: &Args, model: &Named, mut config: Config) -> Result<Ready> {
+    ensure!(args.cpu_memory.is_none(), "--cpu-memory is what several models share; for one, lower --context");
+    config.name = model.name();
+    let swapped = config.swapped.get(&config.name).cloned();
+    let path = model.locate(swapped.is_some())?;
+    config.fingerprint = offers::fingerprint(&model.path, &path);
+    let loader = Flags::new(args.load.clone(), args.adapter.clone(), args.max_batch);
+    // Weights are swapped only into a language model.
+    if swapped.is_none() && EncoderCheckpoint::is_one(&path, &mut |_| ())? {
+        return load_encoder(args, loader.builder(&path), config);
     }
-}
-
-impl Loader for Flags {
-    fn open(&self, path: &Path) -> Result<Checkpoint, String> {
-        let mut flags = self.model();
-        flags.model = path.into();
-        let mut baseline = self.baseline.lock().unwrap_or_else(PoisonError::into_inner);
-        internal::open_swappable(&mut flags.builder(), &mut baseline).map_err(|error| error.to_string())
-    }
-
-    fn start(&self, checkpoint: &Checkpoint) -> Result<Engine, String> {
-        let builder = internal::building_ahead(self.model().builder().max_batch(self.max_batch), Ahead::Everything);
-        let engine = internal::start(builder, checkpoint).map_err(|error| error.to_string())?;
-        engine.warm_up().map_err(|error| error.to_string())?;
-        Ok(engine)
-    }
-}
-
-/// A server, its context, and its engine if that is to be traced.
-type Loaded = (Server, usize, Option<Engine>);
-
-fn load_language_model(args: Args, resume: &Resume, config: Config) -> Result<Loaded> {
-    let (path, is_traced) = (args.model.model.clone(), args.model.trace.is_some());
-    let loader = Flags { model: args.model.into(), baseline: Mutex::default(), max_batch: args.max_batch };
-    let checkpoint = resume.open(&loader, &path).map_err(anyhow::Error::msg)?;
+    let checkpoint = loader.open_latest(&path, swapped.as_deref()).map_err(anyhow::Error::msg)?;
     checkpoint.tokenizer()?;
     let engine = loader.start(&checkpoint).map_err(anyhow::Error::msg)?;
-    let (context, traced) = (engine.fit().context, is_traced.then(|| engine.clone()));
-    Ok((Server::new(checkpoint, engine, loader, config)?, context, traced))
+    let (context, traced) = (Some(engine.fit().context), args.load.trace.is_some().then(|| engine.clone()));
+    Ok(Ready { server: Server::new(checkpoint, engine, loader, config)?, context, traced })
 }
 
-fn load_encoder(args: &Args, config: Config) -> Result<Loaded> {
+fn load_encoder(args: &Args, builder: soliton::ModelBuilder, config: Config) -> Result<Ready> {
     let foreign = [
         (args.weights_dir.is_some(), "--weights-dir"),
         (args.idle_unload.is_some(), "--idle-unload"),
         (args.drills, "--drills"),
-        (args.model.trace.is_some(), "--trace"),
-        (args.model.think.is_some(), "--think"),
+        (args.load.trace.is_some(), "--trace"),
+        (args.load.think.is_some(), "--think"),
     ];
     if let Some((_, flag)) = foreign.iter().find(|(is_set, _)| *is_set) {
         bail!("{flag} is not supported for an encoder; leave it out");
     }
-    let (checkpoint, batcher) = internal::start_encoder(args.model.builder())?;
-    let context = checkpoint.context();
-    Ok((Server::for_encoder(checkpoint, batcher, config)?, context, None))
+    let (checkpoint, batcher) = internal::start_encoder(builder)?;
+    let context = Some(checkpoint.context());
+    Ok(Ready { server: Server::for_encoder(checkpoint, batcher, config), context, traced: None })
+}
+
+/// With none `given`, those of this machine.
+fn offer_several(args: &Args, given: &[Named], config: Config) -> Result<Ready> {
+    if let Some(flag) = args.load.particular().or(args.adapter.as_ref().map(|_| "--adapter DIR")) {
+        bail!("{flag} is for a server of one model; give one MODEL, or leave it out");
+    }
+    let mut memory = Memory::measure(&args.load.builder(Path::new("")))?;
+    if let Some(cap) = args.cpu_memory {
+        ensure!(!memory.is_gpu, "--cpu-memory is for the CPU; give --gpu-memory, or --device cpu");
+        memory.bytes = memory.bytes.min(cap);
+    }
+    let offers =
+        given.iter().map(|model| model.offer(config.swapped.contains_key(&model.name()))).collect::<Result<_>>()?;
+    tracing::info!(
+        "models share {} of the {}'s memory",
+        output::size(memory.bytes),
+        if memory.is_gpu { "GPU" } else { "host" }
+    );
+    let catalog = Several {
+        flags: args.load.clone(),
+        max_batch: args.max_batch,
+        memory,
+        is_capped: args.cpu_memory.is_some(),
+        local: given.is_empty().then(Local::default),
+        downloads: args.allow_download,
+    };
+    Ok(Ready { server: Server::for_several(offers, catalog, memory.bytes, config), context: None, traced: None })
 }
 
 pub fn main(args: Args, json: bool) -> Result<()> {
-    let mut config = args.config()?;
-    let resume = Resume::inherited().unwrap_or(Resume { restarts: 0, port: args.port, weights: None });
+    let (mut config, given) = (args.config()?, args.given()?);
+    let resume = Resume::inherited().unwrap_or(Resume { restarts: 0, port: args.port, swapped: BTreeMap::new() });
+    config.swapped = resume.swapped;
     // The port comes first, so that one in use does not waste a load. Clients wait in its backlog meanwhile.
     let host = args.host.trim_matches(['[', ']']);
     let listener = TcpListener::bind((host, resume.port))
@@ -214,12 +249,10 @@ pub fn main(args: Args, json: bool) -> Result<()> {
         std::thread::sleep(Duration::from_millis(250) * (1 << resume.restarts.min(MOST_RESTARTS)));
     }
 
-    let trace_path = args.model.trace.clone();
-    // Weights are swapped only into a language model, whose first checkpoint may be gone by now.
-    let (server, context, traced) = if resume.weights.is_none() && internal::is_encoder(&mut args.model.builder())? {
-        load_encoder(&args, config.clone())?
-    } else {
-        load_language_model(args, &resume, config.clone())?
+    let is_open = config.api_key.is_none();
+    let Ready { server, context, traced } = match &given[..] {
+        [model] => load_one(&args, model, config)?,
+        given => offer_several(&args, given, config)?,
     };
 
     // Two threads carry any load that the engine can make, and leave the cores to it.
@@ -228,21 +261,21 @@ pub fn main(args: Args, json: bool) -> Result<()> {
     let run = || {
         runtime.block_on(async {
             let stop = drain_signal()?;
-            announce(&config, address, context, json && resume.restarts == 0)?;
+            announce(&server.names(), is_open, address, context, json && resume.restarts == 0)?;
             Ok(server.run(listener, stop).await?)
         })
     };
     let ending = match &traced {
-        Some(engine) => trace::record(engine, trace_path.as_deref(), run),
+        Some(engine) => trace::record(engine, args.load.trace.as_deref(), run),
         None => run(),
     };
-    let Ending::Lost { reason, weights } = ending? else { return Ok(()) };
+    let Ending::Lost { reason, swapped } = ending? else { return Ok(()) };
     let restarts = if started.elapsed() < STEADY { resume.restarts + 1 } else { 1 };
     if restarts > MOST_RESTARTS {
         bail!("{reason}; the device was lost {restarts} times in a row, so check it with `soliton doctor --self-test`");
     }
     tracing::warn!("restarting, since the device was lost: {reason}");
-    Err(Resume { restarts, port: address.port(), weights: weights.or(resume.weights) }.restart())
+    Err(Resume { restarts, port: address.port(), swapped }.restart())
 }
 
 /// Ends at the first SIGTERM or Ctrl-C. The second ends the process.
@@ -259,14 +292,18 @@ fn drain_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-fn announce(config: &Config, address: SocketAddr, context: usize, json: bool) -> Result<()> {
-    if !address.ip().is_loopback() && config.api_key.is_none() {
+fn announce(names: &[String], is_open: bool, address: SocketAddr, context: Option<usize>, json: bool) -> Result<()> {
+    if !address.ip().is_loopback() && is_open {
         tracing::warn!("anyone who can reach {address} can use the model; set --api-key");
     }
-    let url = format!("http://{address}");
-    tracing::info!("serving {} at {url} with a context of {context} tokens", config.name);
+    let (url, list) = (format!("http://{address}"), names.join(", "));
+    match context {
+        Some(context) => tracing::info!("serving {list} at {url} with a context of {context} tokens"),
+        None if names.is_empty() => tracing::info!("serving at {url} with no model yet; get one with `soliton pull`"),
+        None => tracing::info!("serving at {url} on demand: {list}"),
+    }
     if json {
-        output::json(&json!({ "url": url, "name": config.name, "context": context }))?;
+        output::json(&json!({ "url": url, "name": names.first(), "context": context, "models": names }))?;
     }
     Ok(())
 }

@@ -1,25 +1,11 @@
 //! What a model is, whatever its quantisation.
 
 use serde_json::{Value, json};
-use soliton_graph::Graph;
-use soliton_models::{Checkpoint, Dialect, EncoderPreview, Infill, Task};
+use soliton_models::{Checkpoint, Dialect, EncoderPreview, Infill, Summary, Task};
 
 pub struct Facts {
     pub object: Value,
     pub lines: Vec<(&'static str, String)>,
-}
-
-fn parameters(graph: &Graph) -> u64 {
-    graph.weights().iter().map(|spec| spec.rows as u64 * spec.columns as u64).sum()
-}
-
-/// As in models' names.
-fn rounded(count: u64) -> String {
-    match count {
-        1_000_000_000.. => format!("{:.1}B", count as f64 / 1e9),
-        1_000_000.. => format!("{:.0}M", count as f64 / 1e6),
-        _ => count.to_string(),
-    }
 }
 
 impl Facts {
@@ -35,8 +21,9 @@ impl Facts {
             ("infill", tokenizer.is_some_and(|tokenizer| Infill::new(tokenizer, graph.vocab()).is_some())),
         ];
         let abilities = Vec::from_iter(abilities.into_iter().filter_map(|(name, has)| has.then_some(name)));
+        let parameters = Summary::parameters(graph);
         let routing = graph.expert_stacks().next().map(|(_, routing)| routing);
-        let mut lines = vec![("family", checkpoint.family.into()), ("parameters", rounded(parameters(graph)))];
+        let mut lines = vec![("family", checkpoint.family.into()), ("parameters", Summary::rounded(parameters))];
         lines.extend(
             routing.map(|it| ("experts", format!("{} a layer, of which a token takes {}", it.experts, it.chosen))),
         );
@@ -45,7 +32,7 @@ impl Facts {
         lines.extend((!abilities.is_empty()).then(|| ("abilities", abilities.join(", "))));
         let object = json!({
             "family": checkpoint.family,
-            "parameters": parameters(graph),
+            "parameters": parameters,
             "experts": routing.map(|routing| json!({"count": routing.experts, "chosen": routing.chosen})),
             "context": checkpoint.max_context,
             "vocabulary": graph.vocab(),
@@ -55,15 +42,17 @@ impl Facts {
     }
 
     pub fn of_encoder(EncoderPreview { graph, task, max_context }: &EncoderPreview) -> Self {
+        let parameters = Summary::parameters(graph);
         let (ability, dimensions) = match task {
             Task::Embed { .. } => ("embedding", Some(graph.width(graph.logits()))),
             Task::Rerank { .. } => ("reranking", None),
         };
-        let mut lines = vec![("parameters", rounded(parameters(graph))), ("context", format!("{max_context} tokens"))];
+        let mut lines =
+            vec![("parameters", Summary::rounded(parameters)), ("context", format!("{max_context} tokens"))];
         lines.extend(dimensions.map(|count| ("dimensions", count.to_string())));
         lines.push(("abilities", ability.into()));
         let object = json!({
-            "parameters": parameters(graph),
+            "parameters": parameters,
             "context": max_context,
             "dimensions": dimensions,
             "abilities": [ability],
