@@ -1,5 +1,6 @@
 """The chat page in headless Chromium. SOLITON_SCREENSHOT=docs/chat.png saves a picture of a real reply."""
 
+import base64
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import PATIENCE, Server, eventually, serve, tiny
+from harness import FIXTURES, PATIENCE, Server, eventually, serve, tiny
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 from test_terminal import chat
 
@@ -26,8 +27,9 @@ on_each_screen = pytest.mark.parametrize("page", SCREENS, indirect=True)
 MOCK = """
 window.requests = [];
 window.refusals = [];
+window.models = [{ id: "embedder", task: "embed" }, { id: "small" }, { id: "<b>large</b>", task: "generate" }];
 window.fetch = async (path, { body, signal }) => {
-  if (path === "v1/models") return Response.json({ data: [{ id: "small" }, { id: "<b>large</b>" }] });
+  if (path === "v1/models") return Response.json({ data: models });
   requests.push(JSON.parse(body));
   const [status, error] = refusals.shift() ?? [];
   if (status) return Response.json({ error }, { status });
@@ -64,9 +66,12 @@ def page(browser: Browser, request: pytest.FixtureRequest) -> Iterator[Page]:
         context.on("weberror", lambda fault: faults.append(str(fault.error)))
         context.on("console", lambda line: faults.append(line.text) if "Policy" in line.text else None)
         context.on("request", lambda sent: asked.append(sent.url))
-        yield context.new_page()
+        page = context.new_page()
+        # Playwright starts to catch these some time after the first listener is added.
+        page.on("filechooser", lambda _: None)
+        yield page
         assert faults == []
-        assert [url for url in asked if not url.startswith(asked[0]) or ".png" in url] == []
+        assert [url for url in asked if not url.startswith((asked[0], "data:")) or ".png" in url] == []
 
 
 @pytest.fixture
@@ -82,7 +87,7 @@ def visit(page: Page, url: str) -> Page:
 
 
 def box(page: Page) -> Locator:
-    return page.get_by_label("Message")
+    return page.get_by_label("Message", exact=True)
 
 
 def button(scope: Page | Locator, name: str) -> Locator:
@@ -460,6 +465,114 @@ def test_the_model_and_the_settings_reach_the_request(mocked: Page) -> None:
         "chat_template_kwargs": {"enable_thinking": False},
     }
     assert wanted.items() <= mocked.evaluate("requests[0]").items()
+
+
+def test_the_picker_follows_the_servers_chat_models(page: Page, tmp_path: Path) -> None:
+    models = [f"--model=embed={FIXTURES}/encoders/bert", *(f"--model={name}={tiny(tmp_path / name)}" for name in "ab")]
+    with serve(None, *models, "--max-batch", "1") as server:
+        server.call("/api/generate", {"model": "b"})
+        picker = visit(page, server.url).get_by_label("Model")
+        expect(picker.get_by_role("option")).to_have_text(["a", "b"])
+        expect(picker).to_have_value("b")
+        configure(page, {"Max tokens": "2"})
+        for name in "ab":
+            picker.select_option(name)
+            expect(ask(page, "Hi").locator(".status")).to_have_text(re.compile(f"cut off.* · {name}$"))
+
+
+def test_a_model_that_has_gone_leaves_the_picker(mocked: Page) -> None:
+    mocked.evaluate("models.splice(1, 1)")
+    refuse(mocked, 404, "model_not_found", "not found")
+    ask(mocked, "Hi")
+    expect(mocked.get_by_label("Model").get_by_role("option")).to_have_text(["<b>large</b>"])
+
+
+def drawing(page: Page, width: int, height: int, kind: str = "png") -> str:
+    script = """([width, height, kind]) => {
+      const canvas = Object.assign(document.createElement("canvas"), { width, height });
+      Object.assign(canvas.getContext("2d"), { fillStyle: "teal" }).fillRect(0, 0, width / 2, height);
+      return canvas.toDataURL(`image/${kind}`);
+    }"""
+    return page.evaluate(script, [width, height, kind])
+
+
+def attach(page: Page, **urls: str) -> None:
+    """By the keyboard."""
+    tab_to(page, button(page, "Attach pictures"))
+    with page.expect_file_chooser() as chooser:
+        page.keyboard.press("Enter")
+    parts = {name: re.split("[:;,]", url) for name, url in urls.items()}
+    chooser.value.set_files([{"name": k, "mimeType": v[1], "buffer": base64.b64decode(v[3])} for k, v in parts.items()])
+
+
+def as_parts(text: str, *urls: str) -> list[Any]:
+    return [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
+
+
+def stored_pictures(page: Page) -> int:
+    script = """() => new Promise((resolve) => {
+      indexedDB.open("soliton").onsuccess = ({ target }) => {
+        const request = target.result.transaction("pictures").objectStore("pictures").count();
+        request.onsuccess = () => resolve(request.result);
+      };
+    })"""
+    return page.evaluate(script)
+
+
+@on_each_screen
+def test_pictures_are_attached_kept_sent_and_deleted_with_their_chat(mocked: Page) -> None:
+    small, other = drawing(mocked, 900, 300), drawing(mocked, 20, 20, "jpeg")
+    attach(mocked, small=small, notes="data:image/png;base64,bm90ZXM=", unwanted=small, other=other)
+    expect(mocked.get_by_role("alert")).to_have_text("This browser cannot read notes as a picture.")
+    button(mocked, "Remove unwanted").press("Enter")
+    eventually(lambda: stored_pictures(mocked) == 2)
+    mocked.reload()
+    expect(mocked.locator("footer img")).to_have_count(2)
+    talk(mocked, "What?", "Teal")
+    assert last_sent(mocked) == [as_parts("What?", small, other)]
+    expect(mocked.locator("footer img")).to_have_count(0)
+
+    mocked.reload()
+    expect(mocked.locator(".user").get_by_alt_text("small")).to_have_js_property("naturalWidth", 900)
+    assert mocked.locator("html, main").evaluate_all("nodes => nodes.every((it) => it.scrollWidth <= it.clientWidth)")
+    button(mocked, "Edit").click()
+    button(mocked, "Remove small").click()
+    button(mocked, "Send edit").click()
+    finish(mocked, "Black")
+    talk(mocked, "Sure?", "Yes")
+    assert last_sent(mocked) == [as_parts("What?", other), "Black", "Sure?"]
+    saved = export(mocked)
+    assert saved["messages"][0]["content"] == as_parts("What?", other)
+    assert list(saved["pictures"].values()) == [small, other]
+    mocked.once("dialog", lambda dialog: dialog.accept())
+    button(mocked, "Delete").click()
+    eventually(lambda: stored_pictures(mocked) == 0)
+
+
+def test_a_pasted_picture_needs_no_text_and_a_large_one_is_scaled(mocked: Page) -> None:
+    copy = """(bytes) => navigator.clipboard.write([
+      new ClipboardItem({ "image/png": new Blob([new Uint8Array(bytes)], { type: "image/png" }) }),
+    ])"""
+    mocked.evaluate(copy, list(base64.b64decode(drawing(mocked, 4096, 100).split(",")[1])))
+    box(mocked).press("Control+V")
+    box(mocked).press("Enter")
+    finish(mocked, "Teal")
+    [[part]] = last_sent(mocked)
+    expect(mocked.locator(".user img")).to_have_attribute("src", part["image_url"]["url"])
+    expect(mocked.locator(".user img")).to_have_js_property("naturalWidth", 2048)
+    expect(chats(mocked)).to_have_text(["image.png"])
+
+
+def test_a_picture_that_was_not_stored_is_never_left_out_in_silence(page: Page, server: Server) -> None:
+    page.add_init_script(MOCK + "IDBObjectStore.prototype.put = () => { throw new DOMException('full'); };")
+    attach(visit(page, server.url), lost=drawing(page, 8, 8))
+    expect(page.get_by_role("alert")).to_contain_text("would not store a picture")
+    talk(page, "What?", "Teal")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    expect(page.locator(".user")).to_contain_text("lost is no longer stored")
+    expect(ask(page, "Sure?").get_by_role("alert")).to_contain_text("no longer has lost")
+    assert page.evaluate("requests") == []
 
 
 def test_a_growing_reply_leaves_the_scroll_the_selection_and_the_focus_alone(mocked: Page) -> None:

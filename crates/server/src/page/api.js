@@ -54,10 +54,12 @@ function watch(onSilence) {
   return { heard, stop };
 }
 
+// Those that can reply.
 export async function listModels(onSilence) {
   const watcher = watch(onSilence);
   try {
-    return (await (await call("v1/models", { cache: "no-store" })).json()).data.map((model) => model.id);
+    const { data } = await (await call("v1/models", { cache: "no-store" })).json();
+    return data.filter(({ task }) => task !== "embed" && task !== "rerank");
   } finally {
     watcher.stop();
   }

@@ -1,10 +1,12 @@
 // A chat is a tree of messages: an edit or a new reply is a sibling of the old one, which is kept. Each message is a
 // record of its own, so two tabs that add to one chat never write over each other.
 //
-//   chat/ID      title, draft, settings, changed
-//   message/ID   id, chat, parent, role, content, created, chosen; a user's `edit`; what replies.js adds
+//   chat/ID      title, draft and its `pictures`, settings, changed
+//   message/ID   id, chat, parent, role, content, created, chosen; what replies.js adds; a user's `pictures`, and an
+//                unsent `edit` with the pictures that it has `kept`
 //   settings     those that were changed last, which a new chat starts with
 
+import { removePictures, urlOf } from "./pictures.js";
 import { put, records } from "./store.js";
 
 const TITLE_LENGTH = 80;
@@ -70,13 +72,25 @@ export function pathTo(id) {
   return path.reverse();
 }
 
+// The pictures come first. One that is gone is left out, after a call of `onGone` with its name.
+async function contentOf({ content, pictures }, onGone) {
+  const parts = [];
+  for (const { id, name } of pictures ?? []) {
+    const url = await urlOf(id);
+    if (url) parts.push({ type: "image_url", image_url: { url } });
+    else onGone(name);
+  }
+  return parts.length ? [...parts, ...(content ? [{ type: "text", text: content }] : [])] : content;
+}
+
 // In the form of a request. A reply that failed before it began is left out.
-export function forModel(system, messages) {
-  const said = messages.filter(({ content, reasoning }) => content || reasoning);
-  const turns = said.map(({ role, content, reasoning }) =>
-    reasoning ? { role, content, reasoning_content: reasoning } : { role, content },
-  );
-  return system?.trim() ? [{ role: "system", content: system }, ...turns] : turns;
+export async function forModel(system, messages, onGone = () => {}) {
+  const turns = system?.trim() ? [{ role: "system", content: system }] : [];
+  for (const message of messages.filter((it) => it.content || it.reasoning || it.pictures?.length)) {
+    const reasoning = message.reasoning ? { reasoning_content: message.reasoning } : {};
+    turns.push({ role: message.role, content: await contentOf(message, onGone), ...reasoning });
+  }
+  return turns;
 }
 
 // Every chat that has a message or a draft, the latest first.
@@ -84,8 +98,9 @@ export function listChats() {
   const openings = Map.groupBy(allMessages().filter((message) => !message.parent).sort(byAge), ({ chat }) => chat);
   const stored = [...records.keys()].filter((key) => key.startsWith("chat/")).map((key) => key.slice("chat/".length));
   const chats = [...new Set([...stored, ...openings.keys()])].map((id) => {
-    const { title, draft, changed } = getChat(id);
-    const start = (openings.get(id)?.[0].content ?? draft).trim().slice(0, TITLE_LENGTH);
+    const { title, draft, pictures, changed } = getChat(id);
+    const first = openings.get(id)?.[0] ?? { content: draft, pictures };
+    const start = (first.content.trim() || first.pictures?.[0]?.name || "").slice(0, TITLE_LENGTH);
     return { id, changed, title: title || start.replace(/\s+/g, " ").toWellFormed() };
   });
   return chats.filter((chat) => chat.title).sort((a, b) => b.changed - a.changed);
@@ -94,11 +109,15 @@ export function listChats() {
 export function deleteChat(id) {
   for (const message of messagesOf(id)) removeMessage(message.id);
   put(`chat/${id}`, undefined);
+  removePictures(`${id}/`);
 }
 
 // `messages` is what the API and the terminal's /load take. The rest is everything else that the chat holds.
-export function exportChat(id, title) {
-  const { draft, settings } = getChat(id);
-  const messages = forModel(settings.system, turnsOf(id).map((turn) => turn.message));
-  return JSON.stringify({ title, messages, draft, settings, versions: messagesOf(id) }, null, 2);
+export async function exportChat(id, title) {
+  const { draft, settings, pictures: attached } = getChat(id);
+  const versions = messagesOf(id);
+  const messages = await forModel(settings.system, turnsOf(id).map((turn) => turn.message));
+  const all = [attached, ...versions.map((version) => version.pictures)].flatMap((pictures) => pictures ?? []);
+  const pictures = Object.fromEntries(await Promise.all(all.map(async ({ id }) => [id, await urlOf(id)])));
+  return JSON.stringify({ title, messages, draft, attached, settings, versions, pictures }, null, 2);
 }

@@ -1,11 +1,13 @@
 // Joins the page's parts. An action changes the store, and the page is then drawn from that, as it is after a change
 // in another tab. The address names the open chat, so each tab has its own.
 
+import { attaching, drawAttached, startAttaching } from "./attach.js";
 import { addMessage, changeChat, changeSettings, getChat, newId, turnsOf } from "./chats.js";
 import { connect, connection, drawConnection, unlock } from "./connection.js";
 import { setText, setValue, submitOnEnter, touch, ui } from "./dom.js";
 import { drawLog } from "./log.js";
 import { mayReply } from "./message.js";
+import { pictureProblem } from "./pictures.js";
 import { reply, running, stop } from "./replies.js";
 import { drawSettings } from "./settings.js";
 import { drawSidebar, showSidebar, startSidebar } from "./sidebar.js";
@@ -19,7 +21,8 @@ function draw() {
   frame = 0;
   const { draft, settings } = getChat(chat);
   setValue(ui.prompt, draft);
-  setText(ui.storage, problem());
+  setText(ui.storage, problem() || pictureProblem());
+  drawAttached(chat);
   // Send stays where it is, so the second half of a double click cannot land on Stop.
   ui.send.ariaDisabled = String(running.has(chat));
   if (!running.has(chat) && document.activeElement === ui.stop) focusPrompt();
@@ -43,6 +46,7 @@ function openChat() {
   if (!location.hash) history.replaceState(null, "", `#${newId()}`);
   chat = location.hash.slice(1);
   showSidebar(false);
+  setText(ui.refused, "");
   draw();
   focusPrompt();
 }
@@ -53,11 +57,15 @@ function startChat() {
 }
 
 function send() {
+  const asked = chat;
+  if (attaching) return void attaching.then(() => chat === asked && !ui.refused.textContent && send());
   const content = ui.prompt.value;
+  const { pictures } = getChat(chat);
   focusPrompt();
-  if (!content.trim() || !mayReply(chat)) return;
-  const question = addMessage(chat, turnsOf(chat).at(-1)?.message.id ?? null, { role: "user", content });
-  changeChat(chat, { draft: "" });
+  if (!(content.trim() || pictures?.length) || !mayReply(chat)) return;
+  const question = addMessage(chat, turnsOf(chat).at(-1)?.message.id ?? null, { role: "user", content, pictures });
+  changeChat(chat, { draft: "", pictures: undefined });
+  setText(ui.refused, "");
   reply(question);
   draw();
 }
@@ -79,6 +87,7 @@ document.addEventListener("keydown", (event) => {
 });
 ui.new.addEventListener("click", startChat);
 ui.model.addEventListener("change", () => changeSettings(chat, { model: ui.model.value }));
+ui.model.addEventListener("focus", () => connect(drawSoon));
 ui.configure.addEventListener("click", () => ui.dialog.showModal());
 ui.settings.addEventListener("input", ({ target }) => changeSettings(chat, { [target.name]: target.value }));
 addEventListener("hashchange", openChat);
@@ -88,5 +97,6 @@ setInterval(() => connection.problem && !connection.locked && !connection.asking
 
 onChange(drawSoon);
 startSidebar(() => chat, startChat);
+startAttaching(() => chat);
 openChat();
 connect(drawSoon);

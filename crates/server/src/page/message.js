@@ -1,9 +1,10 @@
 // One turn on the screen, with its buttons.
 
 import { SILENT } from "./api.js";
-import { addMessage, changeMessage, chooseMessage, messagesOf, removeMessage } from "./chats.js";
+import { addMessage, changeMessage, chooseMessage, getMessage, messagesOf, removeMessage } from "./chats.js";
 import { button, copy, element, setText, setValue, submitOnEnter } from "./dom.js";
 import { drawMarkdown } from "./markdown.js";
+import { PictureList } from "./pictures.js";
 import { reply, running, skipMore } from "./replies.js";
 import { checkSettings } from "./settings.js";
 
@@ -35,17 +36,25 @@ export class MessageView {
     this.field = element("textarea", [], { ariaLabel: "Edited text", oninput: () => this.edit(this.field.value) });
     this.editor = button("Edit", () => this.edit(this.message.content));
     this.submit = element("button", ["Send edit"], { className: "primary" });
-    this.form = element("form", [this.field, button("Cancel", () => this.edit(undefined)), this.submit]);
+    this.pictures = new PictureList(element("ul", [], { className: "pictures" }));
+    this.kept = new PictureList(element("ul", [], { className: "pictures" }), (removed) => {
+      changeMessage(this.message.id, { kept: this.kept.pictures.filter(({ id }) => id !== removed) });
+      this.field.focus();
+    });
+    const cancel = button("Cancel", () => this.edit(undefined));
+    this.form = element("form", [this.kept.node, this.field, cancel, this.submit]);
     this.form.addEventListener("submit", (event) => {
       event.preventDefault();
       const { chat, parent } = this.message;
-      if (!this.field.value.trim() || !mayReply(chat)) return;
-      reply(addMessage(chat, parent, { role: "user", content: this.field.value }));
+      const { kept, pictures } = getMessage(this.message.id);
+      const edited = { role: "user", content: this.field.value, pictures: kept ?? pictures };
+      if (!(edited.content.trim() || edited.pictures?.length) || !mayReply(chat)) return;
+      reply(addMessage(chat, parent, edited));
       this.edit(undefined);
     });
     submitOnEnter(this.field);
     this.actions.append(this.editor);
-    return [this.text, this.form, this.actions];
+    return [this.pictures.node, this.text, this.form, this.actions];
   }
 
   makeReply() {
@@ -76,7 +85,7 @@ export class MessageView {
   // An edit is stored as it is typed, like a draft.
   edit(text) {
     const moved = (text === undefined) !== this.form.hidden;
-    changeMessage(this.message.id, { edit: text });
+    changeMessage(this.message.id, text === undefined ? { edit: text, kept: undefined } : { edit: text });
     this.drawQuestion({ ...this.message, edit: text });
     if (moved) (text === undefined ? this.editor : this.field).focus();
   }
@@ -95,7 +104,8 @@ export class MessageView {
     // A record is replaced when it changes, so most turns cost nothing while a reply grows.
     const same = message === this.message && versions.length === this.versions.length && run === this.run;
     Object.assign(this, { message, versions, run });
-    if (same) return;
+    // A picture can arrive from storage while its record stays the same.
+    if (same && !message.pictures?.length) return;
     const index = versions.indexOf(message);
     this.pager.hidden = versions.length === 1;
     setText(this.place, `${index + 1} of ${versions.length}`);
@@ -105,7 +115,9 @@ export class MessageView {
     else this.drawReply(message);
   }
 
-  drawQuestion({ content, edit }) {
+  drawQuestion({ content, pictures, edit, kept }) {
+    this.pictures.draw(edit === undefined ? pictures : undefined);
+    this.kept.draw(edit === undefined ? undefined : (kept ?? pictures));
     this.form.hidden = edit === undefined;
     this.text.hidden = this.actions.hidden = edit !== undefined;
     setText(this.text, content);

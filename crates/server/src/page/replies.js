@@ -5,7 +5,7 @@
 
 import { complete } from "./api.js";
 import { addMessage, changeMessage, forModel, getChat, getMessage, pathTo } from "./chats.js";
-import { connection, currentModel } from "./connection.js";
+import { connect, connection, currentModel } from "./connection.js";
 import { requestFields } from "./settings.js";
 import { announce } from "./store.js";
 
@@ -28,6 +28,10 @@ function skippedBefore(messages, model) {
   return last && last.model === model ? last.skipped : 0;
 }
 
+function refuseWithout(picture) {
+  throw new Error(`The browser no longer has ${picture}. Edit its message to remove it.`);
+}
+
 // `replaced` is the reply that this is another version of. With `makeRoom`, earlier turns are left out until it fits.
 export async function reply(question, { replaced, makeRoom = false } = {}) {
   const path = pathTo(question);
@@ -41,8 +45,8 @@ export async function reply(question, { replaced, makeRoom = false } = {}) {
 
   let ending;
   while (!ending) {
-    const messages = forModel(settings.system, path.slice(skipped));
     try {
+      const messages = await forModel(settings.system, path.slice(skipped), refuseWithout);
       ending = await receive(run, { model, messages, ...requestFields(settings) });
     } catch (error) {
       const full = error.code === "context_length_exceeded";
@@ -50,6 +54,7 @@ export async function reply(question, { replaced, makeRoom = false } = {}) {
       else if (full && makeRoom && skipMore(question, skipped)) skipped = skipMore(question, skipped);
       else ending = { state: full ? "full" : "failed", error: error.message };
       if (error.code === "invalid_api_key") connection.locked = true;
+      if (error.code === "model_not_found") connect(announce);
       changeMessage(run.id, { skipped });
     }
   }

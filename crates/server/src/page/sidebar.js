@@ -16,9 +16,9 @@ export function startSidebar(current, startChat) {
       const name = prompt("Name this chat", title());
       if (name !== null) changeChat(current(), { title: name.trim(), changed: getChat(current()).changed });
     },
-    Export() {
-      const href = URL.createObjectURL(new Blob([exportChat(current(), title())], { type: "application/json" }));
+    async Export() {
       const name = title().replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").trim() || "chat";
+      const href = URL.createObjectURL(new Blob([await exportChat(current(), title())], { type: "application/json" }));
       element("a", [], { href, download: `${name}.json` }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
     },
