@@ -270,11 +270,7 @@ impl Room {
             match action {
                 Action::Answer(reply, answer) => drop(reply.send(answer)),
                 Action::Load(tenant, start) => drop(spawn_blocking(move || room.load(&tenant, start))),
-                Action::Unload(tenant, running, why) => drop(spawn_blocking(move || {
-                    drop(running);
-                    tracing::info!("unloaded {} {why}", tenant.name);
-                    room.change(|ledger, _| ledger.seats.retain(|seat| !Arc::ptr_eq(&seat.tenant, &tenant)));
-                })),
+                Action::Unload(tenant, running, why) => drop(spawn_blocking(move || room.free(&tenant, running, &why))),
             }
         }
     }
@@ -337,6 +333,12 @@ impl Room {
         // A model that has failed unseen takes the news with it.
         running.lost().map(|error| self.failed(error));
         Some(Action::Unload(seat.tenant.clone(), running, why))
+    }
+
+    fn free(self: &Arc<Self>, tenant: &Arc<Tenant>, running: Arc<dyn Running>, why: &str) {
+        drop(running);
+        tracing::info!("unloaded {} {why}", tenant.name);
+        self.change(|ledger, _| ledger.seats.retain(|seat| !Arc::ptr_eq(&seat.tenant, tenant)));
     }
 
     /// All who wait for the model get it, whoever came between them, so a load serves as many as it can.

@@ -52,7 +52,7 @@ fn describe(front: &Front, offer: &Offer) -> Value {
             "family": summary.family,
             "families": [summary.family],
             "parameter_size": Summary::rounded(summary.parameters),
-            "quantization_level": summary.gguf_format.map_or("", |format| format.name()),
+            "quantization_level": summary.gguf_format.map(|format| format.name().to_uppercase()).unwrap_or_default(),
         },
     })
 }
