@@ -31,7 +31,7 @@ mod text;
 mod tuning;
 mod weights;
 
-pub use adapter::{Adapter, Baseline, Factors, Precision, Rounding, TokenRows};
+pub use adapter::{Adapter, AdapterSummary, Baseline, Factors, Precision, Rounding, TokenRows};
 pub use checkpoint::{Checkpoint, Progress};
 pub use convert::Conversion;
 pub use encoder::{EncoderCheckpoint, Framing, Reading, Task, Unfit};

@@ -43,6 +43,22 @@ pub async fn prepare<T: Send + 'static>(
     }
 }
 
+/// As [`prepare`], for a body whose reader needs no model.
+pub async fn read_fields<T: Send + 'static>(
+    front: &Front,
+    body: Body,
+    read: impl FnOnce(&mut Fields) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let received = receive_in_time(front, body).await?;
+    let turn = front.preparing.clone().acquire_owned().await;
+    blocking(move || {
+        let (_turn, (bytes, _held)) = (turn, received);
+        let mut fields = Fields::parse(&bytes, limits::CHAT_VALUES)?;
+        read(&mut fields).inspect(|_| fields.finish())
+    })
+    .await
+}
+
 async fn receive_in_time(service: &Front, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
     let given_up = async {
         _ = service.draining.subscribe().wait_for(|&draining| draining).await;

@@ -10,6 +10,7 @@ use soliton_graph::TokenId;
 use soliton_models::{Checkpoint, Placement};
 use tokio::sync::{RwLock, RwLockReadGuard, watch};
 
+use crate::adapter::{Adapter, AdapterSource, OnDevice};
 use crate::chat::Chatter;
 use crate::error::{ApiError, Result};
 use crate::models::lock;
@@ -40,11 +41,19 @@ pub struct Host {
     /// That of the last engine, or a bound on the first one's. It guards no other data, so its ordering is relaxed.
     context: AtomicUsize,
     places: Places,
+    adapters: Arc<OnDevice>,
 }
 
 /// What a language model has on the device.
 pub struct Loaded {
     engine: Engine,
+    adapters: Arc<OnDevice>,
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        self.adapters.clear();
+    }
 }
 
 impl Running for Loaded {
@@ -66,7 +75,7 @@ pub struct Reservation {
     host: Arc<Host>,
     /// How long the model is then to stay.
     pub stay: Option<Duration>,
-    lease: OnceLock<Lease>,
+    lease: OnceLock<Arc<Lease>>,
     _places: Taken,
 }
 
@@ -95,12 +104,13 @@ impl Host {
             weights: RwLock::new(()),
             chatter: watch::Sender::new(Arc::new(chatter)),
             context: context.into(),
+            adapters: Arc::default(),
         }
     }
 
     /// For an engine that was started before the server.
     pub fn adopt(&self, engine: Engine) {
-        self.front.room.adopt(&self.tenant, Arc::new(Loaded { engine }));
+        self.front.room.adopt(&self.tenant, Arc::new(Loaded { engine, adapters: self.adapters.clone() }));
     }
 
     pub fn chatter(&self) -> Arc<Chatter> {
@@ -165,10 +175,15 @@ impl Host {
         .await
     }
 
+    pub async fn read_adapter(&self, source: AdapterSource) -> Result<Adapter> {
+        let (base, on_device) = (self.checkpoint.lock().await.clone(), self.adapters.clone());
+        blocking(move || Adapter::read(&source, base, on_device).map_err(ApiError::invalid)).await
+    }
+
     fn load(&self) -> Result<Arc<dyn Running>, String> {
         let engine = self.loader.start(&self.checkpoint.blocking_lock())?;
         self.context.store(engine.fit().context, Ordering::Relaxed);
-        Ok(Arc::new(Loaded { engine }))
+        Ok(Arc::new(Loaded { engine, adapters: self.adapters.clone() }))
     }
 }
 
@@ -178,13 +193,28 @@ impl Reservation {
         if self.lease.get().is_none() {
             let host = self.host.clone();
             let lease = self.host.front.room.lease(&self.host.tenant, self.stay, move || host.load()).await?;
-            self.lease.get_or_init(|| lease);
+            self.lease.get_or_init(|| Arc::new(lease));
         }
         Ok(self.loaded().engine.clone())
     }
 
+    /// Loads it if this engine has not got it. Drop it before the reservation.
+    pub async fn adapter(&self, adapter: &Arc<Adapter>) -> Result<soliton_engine::Adapter, soliton_engine::Error> {
+        if let Some(handle) = adapter.handle() {
+            return Ok(handle);
+        }
+        // If the caller leaves, the load goes on under its lease.
+        let (adapter, lease) = (adapter.clone(), self.lease().clone());
+        let loaded = blocking(move || Ok(adapter.load(&lease.get::<Loaded>().engine))).await;
+        loaded.map_err(|error| soliton_engine::Error::Model(error.message))?
+    }
+
+    fn lease(&self) -> &Arc<Lease> {
+        self.lease.get().expect("the engine was asked for first")
+    }
+
     fn loaded(&self) -> &Loaded {
-        self.lease.get().expect("the engine was asked for first").get()
+        self.lease().get()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use soliton_engine::{Engine, Error, Finish, Generated, Request};
+use soliton_engine::{Adapter, Engine, Error, Finish, Generated, Request};
 use soliton_graph::TokenId;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -108,21 +108,29 @@ impl Job {
 
     async fn run(&self, tasks: Vec<Task>, reservation: &Reservation) -> Result<()> {
         let engine = reservation.engine().await?;
+        let adapter = match &self.service.adapter {
+            Some(adapter) => Some(reservation.adapter(adapter).await.map_err(|error| self.service.host.failed(error))?),
+            None => None,
+        };
         // All of a request's sequences get the weights that its reply names.
         let _weights = self.service.host.keep_weights().await;
         let fingerprint = self.service.fingerprint(&self.service.offer);
         self.visit.start.get_or_init(|| Start { time: Instant::now(), fingerprint });
-        let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, index, task));
+        let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, &adapter, index, task));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
 
-    async fn choose(&self, engine: &Engine, index: usize, task: Task) -> Result<(), Error> {
+    async fn choose(&self, engine: &Engine, adapter: &Option<Adapter>, index: usize, task: Task) -> Result<(), Error> {
         let Task { prompt, request, mut parser, score } = task;
         let Metrics { first_token, between_tokens, prompt_tokens, generated_tokens, .. } = &*self.service.metrics;
         // If the client has left, `watch` ends this.
         let send = |event| drop(self.events.send(Ok((index, event))));
         prompt_tokens.inc_by(prompt.len() as u64);
-        let mut scored = score.then(|| engine.sequence());
+        let new_sequence = || {
+            let mut sequence = engine.sequence();
+            sequence.set_adapter(adapter.clone()).map(|()| sequence)
+        };
+        let mut scored = score.then(new_sequence).transpose()?;
         if let Some(sequence) = &mut scored {
             sequence.append(&prompt[..1])?;
             send(Event::Scores(sequence.score_async(&prompt[1..], request.top_logprobs).await?));
@@ -133,7 +141,11 @@ impl Job {
         let mut generation = match &mut scored {
             _ if request.max_tokens == 0 => None,
             Some(sequence) => Some(sequence.generate(request)?),
-            None => Some(engine.generate(&prompt, request)?),
+            None => {
+                let mut sequence = new_sequence()?;
+                sequence.append(&prompt)?;
+                Some(sequence.into_generation(request)?)
+            }
         };
         while let Some(tokens) = &mut generation
             && let Some(token) = tokens.next_async().await

@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod adapter;
 mod api;
 mod body;
 pub mod chat;
@@ -30,6 +31,7 @@ mod routes;
 mod service;
 
 pub use access::host_name;
+pub use adapter::AdapterSource;
 pub use host::Loader;
 pub use models::{Catalog, Offer, Opened};
 pub use service::{Config, Ending, Server};

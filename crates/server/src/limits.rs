@@ -14,7 +14,7 @@ pub const CHAT_VALUES: usize = 3 << 17;
 pub const PLAIN_VALUES: usize = 1 << 20;
 /// Of a schema, a regex, a grammar, or all the texts of a choice.
 pub const CONSTRAINT_BYTES: usize = 256 << 10;
-/// Of a tool's name.
+/// Of a tool's name, or an adapter's.
 pub const NAME_BYTES: usize = 256;
 /// `n`, times the number of prompts.
 pub const CHOICES: usize = 64;
@@ -32,6 +32,7 @@ pub const MESSAGES_AND_CALLS: usize = 1 << 15;
 pub const PROMPT_BYTES: usize = 1 << 20;
 /// Bodies that are parsed, rendered and tokenised at once.
 pub const PREPARING: usize = 4;
+pub const ADAPTERS: usize = 1024;
 /// Names that are remembered for the models that are open. Any other is looked up each time.
 pub const NAMES: usize = 1024;
 /// Distinct things that are logged as ignored.

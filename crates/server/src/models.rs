@@ -2,6 +2,8 @@
 //!
 //! A model that is *open* has its tokenizer and its mapped files, and nothing on the device. See [`crate::room`].
 
+mod adapters;
+
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -28,6 +30,8 @@ pub struct Offer {
     pub fingerprint: String,
     pub path: PathBuf,
     pub summary: Summary,
+    /// If it is an adapter. The summary is then the base's.
+    pub base: Option<Box<Offer>>,
 }
 
 /// Finds and opens models as the server was told to. Every method blocks, and errors are one line.
@@ -114,6 +118,8 @@ pub(crate) struct Models {
     /// The catalog's, by each name that they were asked for by.
     found: Mutex<BTreeMap<String, Arc<Entry>>>,
     downloading: Arc<tokio::sync::Mutex<()>>,
+    /// By their untagged names. `None` until the first comes.
+    adapters: Mutex<Option<BTreeMap<String, Arc<Service>>>>,
 }
 
 impl Deref for Models {
@@ -137,27 +143,35 @@ impl Models {
     pub fn one(front: Arc<Front>, served: Served) -> Self {
         let entry = Entry::new(served.offer().clone());
         entry.served.get_or_init(|| served);
-        Self { front, given: vec![entry], catalog: None, found: Mutex::default(), downloading: Arc::default() }
+        Self::new(front, vec![entry], None)
+    }
+
+    fn new(front: Arc<Front>, given: Vec<Arc<Entry>>, catalog: Option<Box<dyn Catalog>>) -> Self {
+        let (found, downloading, adapters) = Default::default();
+        Self { front, given, catalog, found, downloading, adapters }
     }
 
     /// Opens those that are given, so that a fault shows at once. Each request for such a model tries again.
     pub fn several(front: Arc<Front>, given: Vec<Offer>, catalog: Box<dyn Catalog>) -> Self {
-        let given = given.into_iter().map(Entry::new).collect();
-        let this = Self { front, given, catalog: Some(catalog), found: Mutex::default(), downloading: Arc::default() };
+        let this = Self::new(front, given.into_iter().map(Entry::new).collect(), Some(catalog));
         for error in this.given.iter().filter_map(|entry| this.open_entry(entry).err()) {
             tracing::warn!("{}", error.message);
         }
         this
     }
 
-    /// The model that answers to any name.
     pub fn only(&self) -> Option<&Served> {
         self.given.first().filter(|_| self.catalog.is_none())?.served.get()
     }
 
-    /// The model of this name, if it is open.
+    /// The model of this name, if it is open. A server's only model takes any name until it has an adapter, whose
+    /// requests must never go to the base, even once it is removed.
     pub fn ready(&self, name: &str) -> Option<Served> {
-        self.only().cloned().or_else(|| self.entry(name)?.served.get().cloned())
+        let served = match &*lock(&self.adapters) {
+            Some(adapters) => adapters.get(untagged(name)).cloned().map(Served::Generating),
+            None => self.only().cloned(),
+        };
+        served.or_else(|| self.entry(name)?.served.get().cloned())
     }
 
     pub async fn open(self: &Arc<Self>, name: String) -> Result<Served> {
@@ -176,9 +190,11 @@ impl Models {
         blocking(move || models.open_entry(&entry).inspect(|_| drop(turn))).await
     }
 
-    /// Every model, with any that is open. It blocks.
+    /// Every model and adapter, with any that is open. It blocks.
     pub fn list(&self) -> Vec<(Offer, Option<Served>)> {
         let mut models = self.opened();
+        let adapters = lock(&self.adapters).clone().unwrap_or_default().into_values();
+        models.extend(adapters.map(|service| (service.offer.clone(), Some(Served::Generating(service)))));
         for offer in self.catalog.iter().flat_map(|catalog| catalog.list()) {
             if !models.iter().any(|(other, _)| other.name == offer.name) {
                 models.push((offer, None));

@@ -60,6 +60,8 @@ fn routes(models: &Arc<Models>) -> Router {
         .route("/v1/models/{*name}", get(api::status::model))
         .route("/metrics", get(api::status::metrics))
         .route("/v1/weights", post(api::weights::swap))
+        .route("/v1/load_lora_adapter", post(api::adapters::load))
+        .route("/v1/unload_lora_adapter", post(api::adapters::unload))
         .merge(encoding::routes())
         .merge(ollama::routes());
     if models.config.drills {

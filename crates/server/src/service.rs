@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::TcpListener;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use soliton_graph::{Penalties, Sampling};
 use soliton_models::{Checkpoint, EncoderCheckpoint, Summary};
 use tokio::sync::{Semaphore, watch};
 
+use crate::adapter::{Adapter, AdapterSource};
 use crate::chat::Chatter;
 use crate::encoding::Encoding;
 use crate::error::ApiError;
@@ -53,10 +54,12 @@ pub struct Config {
 #[derive(Debug)]
 pub enum Ending {
     Drained,
-    /// Only a new process can use the device again. `swapped` is for its [`Config`].
+    /// Only a new process can use the device again. `swapped` is for its [`Config`], and the `adapters`, if there
+    /// have ever been any, for [`Server::add_adapters`].
     Lost {
         reason: String,
         swapped: BTreeMap<String, PathBuf>,
+        adapters: Option<Vec<AdapterSource>>,
     },
 }
 
@@ -92,9 +95,16 @@ impl Front {
 
     /// Names the weights that the model has now.
     pub fn fingerprint(&self, offer: &Offer) -> String {
-        let swapped = lock(&self.swapped).get(&offer.name).cloned();
-        let root = self.config.weights_folder.clone().unwrap_or_default();
-        swapped.map_or(offer.fingerprint.clone(), |path| path.strip_prefix(root).unwrap_or(&path).display().to_string())
+        match &offer.base {
+            Some(base) => format!("{}+{}", self.fingerprint(base), offer.fingerprint),
+            None => lock(&self.swapped).get(&offer.name).map_or(offer.fingerprint.clone(), |path| self.shown(path)),
+        }
+    }
+
+    /// As a client would give it.
+    fn shown(&self, path: &Path) -> String {
+        let below = self.config.weights_folder.as_ref().and_then(|root| path.strip_prefix(root).ok());
+        below.filter(|below| below.file_name().is_some()).unwrap_or(path).display().to_string()
     }
 
     /// For a server's only model, which was opened from `path`.
@@ -102,11 +112,12 @@ impl Front {
         let Config { name, fingerprint, .. } = self.config.clone();
         // The model has opened, so this fails only if its files have gone since.
         let summary = Summary::read(path.as_ref()).unwrap_or_default();
-        Offer { name, fingerprint, path: path.into(), summary }
+        Offer { name, fingerprint, path: path.into(), summary, base: None }
     }
 }
 
 /// What a language model's requests share. Only the `host` changes in a swap.
+#[derive(Clone)]
 pub(crate) struct Service {
     front: Arc<Front>,
     pub offer: Offer,
@@ -115,7 +126,9 @@ pub(crate) struct Service {
     /// The model's own, which `--context` or the memory may have cut.
     pub max_context: usize,
     pub vocab: usize,
+    /// It is also its adapters'.
     pub host: Arc<Host>,
+    pub adapter: Option<Arc<Adapter>>,
 }
 
 impl Deref for Service {
@@ -149,11 +162,37 @@ impl Service {
             max_context: checkpoint.max_context,
             vocab: checkpoint.graph.vocab(),
             host: Arc::new(Host::new(front, tenant, checkpoint, chatter, loader, context)),
+            adapter: None,
         }))
     }
 
     pub fn chatter(&self) -> Arc<Chatter> {
-        self.host.chatter()
+        self.adapter.as_ref().and_then(|adapter| adapter.chatter.clone()).unwrap_or_else(|| self.host.chatter())
+    }
+
+    /// This model with an adapter, which is read and not yet loaded.
+    pub async fn adapted(&self, source: AdapterSource) -> Result<Arc<Self>, ApiError> {
+        self.refuse_adapter()?;
+        let (name, path, base) = (source.name.clone(), source.folder.clone(), Some(Box::new(self.offer.clone())));
+        let offer = Offer { name, fingerprint: self.shown(&path), path, base, ..self.offer.clone() };
+        let adapter = Some(Arc::new(self.host.read_adapter(source).await?));
+        Ok(Arc::new(Self { offer, adapter, ..self.clone() }))
+    }
+
+    /// For what only a base can do.
+    pub fn refuse_adapter(&self) -> Result<(), ApiError> {
+        let Some(base) = &self.offer.base else { return Ok(()) };
+        Err(ApiError::field("model", format_args!("{} is an adapter; name its base, {}", self.offer.name, base.name)))
+    }
+
+    /// Loads the base too.
+    pub async fn load_adapter(&self) -> Result<(), ApiError> {
+        let (reservation, Some(adapter)) = (self.host.reserve(0)?, &self.adapter) else { return Ok(()) };
+        reservation.engine().await?;
+        reservation.adapter(adapter).await.map(drop).map_err(|error| match error {
+            soliton_engine::Error::Lost(_) | soliton_engine::Error::Device(_) => self.host.failed(error),
+            unfit => ApiError::invalid(unfit),
+        })
     }
 
     pub fn too_long(&self, tokens: usize, estimated: bool) -> ApiError {
@@ -199,6 +238,25 @@ impl Server {
         Self { models: Arc::new(Models::several(Front::new(config, Some(memory)), given, Box::new(catalog))) }
     }
 
+    /// From now on an unknown name is refused. They are loaded at once if the server has one model. Returns what was
+    /// wrong with each that was not added.
+    pub async fn add_adapters(&self, sources: Vec<AdapterSource>) -> Vec<String> {
+        let mut problems = Vec::new();
+        self.models.expect_adapters();
+        for source in sources {
+            let name = source.name.clone();
+            let add = async {
+                let service = self.models.read_adapter(source).await?;
+                if self.models.only().is_some() {
+                    service.load_adapter().await?;
+                }
+                self.models.add_adapter(service, false)
+            };
+            problems.extend(add.await.err().map(|error| format!("the adapter {name}: {}", error.message)));
+        }
+        problems
+    }
+
     /// Those that a request can give as its `model`.
     pub fn names(&self) -> Vec<String> {
         self.models.list().into_iter().map(|(offer, _)| offer.name).collect()
@@ -230,6 +288,6 @@ impl Server {
         let swapped = lock(&models.swapped).clone();
         // Freeing an engine would wait for a device that may never answer.
         std::mem::forget(models.clone());
-        Ok(Ending::Lost { reason, swapped })
+        Ok(Ending::Lost { reason, swapped, adapters: models.adapter_sources() })
     }
 }

@@ -12,7 +12,8 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use soliton_graph::{Format, WeightId, WeightRole};
 
-use super::{Adapter, OTHER_BASE, modules};
+use super::options::Options;
+use super::{Adapter, CONFIG, OTHER_BASE, WEIGHTS, modules, read};
 use crate::{Checkpoint, Error, Result, files};
 
 pub const SAMPLE: &str = "base_sample.json";
@@ -63,6 +64,28 @@ fn bare_name(name: &str) -> String {
     let cached = parts().find_map(|part| part.strip_prefix("models--")?.rsplit("--").next());
     let last = cached.or_else(|| parts().next()).unwrap_or_default();
     COPY_SUFFIX.replace(last, "").chars().filter(|letter| letter.is_alphanumeric()).collect()
+}
+
+/// What an adapter's folder says before its base is known.
+pub struct AdapterSummary {
+    /// The name of the model that it was trained on.
+    pub base: Option<String>,
+    /// Of its weights' file.
+    pub bytes: u64,
+}
+
+impl AdapterSummary {
+    pub fn read(folder: &Path) -> Result<Self> {
+        read::find_files(folder)?;
+        let weights = folder.join(WEIGHTS);
+        let bytes = weights.metadata().map_err(|error| Error::io(&weights, error))?.len();
+        Ok(Self { base: Options::read(&folder.join(CONFIG))?.base, bytes })
+    }
+
+    /// Going by a path, a hub id or any other name.
+    pub fn was_trained_on(&self, model: &str) -> bool {
+        self.base.as_deref().is_some_and(|base| bare_name(base) == bare_name(model))
+    }
 }
 
 fn spread(weights: Vec<WeightId>) -> impl Iterator<Item = WeightId> {

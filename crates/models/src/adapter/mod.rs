@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 
 use soliton_graph::{TokenId, WeightId};
 
+pub use self::base::AdapterSummary;
 pub use self::baseline::Baseline;
 pub use self::merge::Precision;
 pub use self::rounding::Rounding;

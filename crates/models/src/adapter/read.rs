@@ -157,7 +157,7 @@ impl Checkpoint {
     }
 }
 
-fn find_files(folder: &Path) -> Result<()> {
+pub(super) fn find_files(folder: &Path) -> Result<()> {
     let has = |name: &str| files::present(&folder.join(name));
     let problem = if !folder.is_dir() {
         format!("is not a folder; give the one that holds {CONFIG} and {WEIGHTS}")

@@ -1,5 +1,6 @@
 //! The wire protocols. Each file reads one kind of request, and writes its reply.
 
+pub mod adapters;
 pub mod chat_completions;
 pub mod completions;
 mod constraint;

@@ -49,7 +49,7 @@ fn describe(front: &Front, (offer, served): &(Offer, Option<Served>)) -> Value {
         "id": name, "object": "model", "created": front.started, "owned_by": "soliton",
         "type": "model", "display_name": name, "created_at": created_at.to_string(), "lifecycle": "active",
         "max_model_len": context, "context_length": context, "max_input_tokens": context,
-        "task": task, "system_fingerprint": front.fingerprint(offer),
+        "task": task, "parent": offer.base.as_ref().map(|base| &base.name), "system_fingerprint": front.fingerprint(offer),
         "loaded": served.as_ref().is_some_and(|served| front.room.resident(served.tenant()).is_some()),
     })
 }

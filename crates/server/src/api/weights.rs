@@ -19,6 +19,7 @@ pub async fn swap(State(models): Shared, body: Body) -> Result<Response> {
     let root = root(&models, "swapping weights")?;
     let read = for_language_model(&models, body, limits::PLAIN_VALUES, move |_, fields| path(&root, fields, "path"));
     let (service, path) = read.await?;
+    service.refuse_adapter()?;
     service.host.swap(path.clone()).await?;
     Ok(json_response(&json!({ "status": "ok", "path": path.to_string_lossy() })))
 }

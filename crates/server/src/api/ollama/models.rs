@@ -47,7 +47,7 @@ fn describe(front: &Front, offer: &Offer) -> Value {
         "digest": digest(&fingerprint),
         "system_fingerprint": fingerprint,
         "details": {
-            "parent_model": "",
+            "parent_model": offer.base.as_ref().map_or("", |base| &base.name),
             "format": if summary.gguf_format.is_some() { "gguf" } else { "safetensors" },
             "family": summary.family,
             "families": [summary.family],

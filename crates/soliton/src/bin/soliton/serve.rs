@@ -1,5 +1,6 @@
 //! `soliton serve`.
 
+mod adapters;
 mod loader;
 mod offers;
 mod several;
@@ -15,9 +16,10 @@ use serde_json::{Value, json};
 use soliton::internal;
 use soliton::sharing::Memory;
 use soliton_engine::Engine;
-use soliton_models::EncoderCheckpoint;
-use soliton_server::{Config, Ending, Loader, Server};
+use soliton_models::{AdapterSummary, EncoderCheckpoint};
+use soliton_server::{AdapterSource, Config, Ending, Loader, Offer, Server};
 
+use self::adapters::Adapters;
 use self::loader::Flags;
 use self::offers::{Local, Named};
 use self::several::Several;
@@ -70,7 +72,7 @@ pub struct Args {
     /// Another name that the Host header may have, such as a proxy's, or * for all; may be repeated
     #[arg(long, value_name = "NAME", value_parser = host)]
     allow_host: Vec<String>,
-    /// Enable POST /v1/weights, for checkpoints below this folder
+    /// Let clients swap in checkpoints, and add adapters, from below this folder
     #[arg(long, value_name = "DIR")]
     weights_dir: Option<PathBuf>,
     /// Unload a model after this long without a request, such as 10m
@@ -79,9 +81,12 @@ pub struct Args {
     /// Enable POST /drills/lose-device, to rehearse the restart
     #[arg(long)]
     drills: bool,
-    /// Merge a PEFT LoRA adapter while loading, before --quant
-    #[arg(long, value_name = "DIR", help_heading = "Model")]
-    adapter: Option<PathBuf>,
+    /// A PEFT LoRA adapter for requests that name it; may be repeated. With no NAME, it is merged while loading
+    #[arg(long, value_name = "[NAME=]DIR", value_parser = Named::parse, help_heading = "Model")]
+    adapter: Vec<Named>,
+    /// What each model keeps for named adapters [default: enough for those given]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size, help_heading = "Model")]
+    adapter_memory: Option<u64>,
     #[command(flatten)]
     load: LoadFlags,
 }
@@ -114,10 +119,25 @@ impl Args {
         }
     }
 
+    fn merged(&self) -> Result<Option<PathBuf>> {
+        match &self.adapter[..] {
+            [Named { name: None, path }] => Ok(Some(path.clone())),
+            all if all.iter().all(|adapter| adapter.name.is_some()) => Ok(None),
+            _ => bail!("an --adapter with no name is merged, so it must be the only one; give each as NAME=DIR"),
+        }
+    }
+
+    /// A server of one model that starts with none keeps no memory for them, so that it loses nothing.
+    fn adapters(&self, is_alone: bool, base_of: impl Fn(&AdapterSummary) -> Option<String>) -> Result<Adapters> {
+        let named = if self.merged()?.is_some() { &[] } else { &self.adapter[..] };
+        let may_grow = self.weights_dir.is_some() && !(is_alone && named.is_empty());
+        Adapters::new(named, base_of, self.adapter_memory, if may_grow { adapters::SPARE_BYTES } else { 0 })
+    }
+
     fn config(&self) -> Result<Config> {
         let api_key = api_key(self.api_key.as_deref())?;
         ensure!(
-            self.weights_dir.is_none() || self.adapter.is_none(),
+            self.weights_dir.is_none() || self.merged()?.is_none(),
             "--adapter would be merged into every checkpoint that is swapped in; merge it with `soliton convert`, \
              or drop --weights-dir"
         );
@@ -146,18 +166,25 @@ struct Resume {
     restarts: u32,
     port: u16,
     swapped: BTreeMap<String, PathBuf>,
+    /// They replace the command line's.
+    adapters: Option<Vec<AdapterSource>>,
 }
 
 impl Resume {
     fn inherited() -> Option<Self> {
-        let (restarts, port, swapped) = serde_json::from_str(&env::var(RESUME_VARIABLE).ok()?).ok()?;
-        Some(Self { restarts, port, swapped })
+        let (restarts, port, swapped, adapters): (_, _, _, Option<Vec<_>>) =
+            serde_json::from_str(&env::var(RESUME_VARIABLE).ok()?).ok()?;
+        let source = |(name, base, folder)| AdapterSource { name, base, folder };
+        Some(Self { restarts, port, swapped, adapters: adapters.map(|all| all.into_iter().map(source).collect()) })
     }
 
     /// Returns only if it fails.
     fn restart(&self) -> anyhow::Error {
         let swapped = Value::from_iter(self.swapped.iter().map(|(name, path)| (name, path.to_string_lossy())));
-        let error = platform::exec_again(RESUME_VARIABLE, &json!([self.restarts, self.port, swapped]).to_string());
+        let source = |source: &AdapterSource| json!([source.name, source.base, source.folder.to_string_lossy()]);
+        let adapters = self.adapters.as_ref().map(|all| Value::from_iter(all.iter().map(source)));
+        let error =
+            platform::exec_again(RESUME_VARIABLE, &json!([self.restarts, self.port, swapped, adapters]).to_string());
         anyhow::Error::new(error).context("cannot restart the process; start it again")
     }
 }
@@ -168,6 +195,8 @@ struct Ready {
     context: Option<usize>,
     /// Its engine, if that is to be traced.
     traced: Option<Engine>,
+    /// Those of the command line, which are yet to be added.
+    adapters: Vec<AdapterSource>,
 }
 
 fn load_one(args: &Args, model: &Named, mut config: Config) -> Result<Ready> {
@@ -176,7 +205,9 @@ fn load_one(args: &Args, model: &Named, mut config: Config) -> Result<Ready> {
     let swapped = config.swapped.get(&config.name).cloned();
     let path = model.locate(swapped.is_some())?;
     config.fingerprint = offers::fingerprint(&model.path, &path);
-    let loader = Flags::new(args.load.clone(), args.adapter.clone(), args.max_batch);
+    let adapters = args.adapters(true, |_| Some(config.name.clone()))?;
+    let mut loader = Flags::new(args.load.clone(), args.merged()?, args.max_batch);
+    loader.adapter_memory = adapters.memory(&config.name);
     // Weights are swapped only into a language model.
     if swapped.is_none() && EncoderCheckpoint::is_one(&path, &mut |_| ())? {
         return load_encoder(args, loader.builder(&path), config);
@@ -185,13 +216,15 @@ fn load_one(args: &Args, model: &Named, mut config: Config) -> Result<Ready> {
     checkpoint.tokenizer()?;
     let engine = loader.start(&checkpoint).map_err(anyhow::Error::msg)?;
     let (context, traced) = (Some(engine.fit().context), args.load.trace.is_some().then(|| engine.clone()));
-    Ok(Ready { server: Server::new(checkpoint, engine, loader, config)?, context, traced })
+    Ok(Ready { server: Server::new(checkpoint, engine, loader, config)?, context, traced, adapters: adapters.sources })
 }
 
 fn load_encoder(args: &Args, builder: soliton::ModelBuilder, config: Config) -> Result<Ready> {
     let foreign = [
         (args.weights_dir.is_some(), "--weights-dir"),
         (args.idle_unload.is_some(), "--idle-unload"),
+        (!args.adapter.is_empty(), "--adapter"),
+        (args.adapter_memory.is_some(), "--adapter-memory"),
         (args.drills, "--drills"),
         (args.load.trace.is_some(), "--trace"),
         (args.load.think.is_some(), "--think"),
@@ -201,12 +234,12 @@ fn load_encoder(args: &Args, builder: soliton::ModelBuilder, config: Config) -> 
     }
     let (checkpoint, batcher) = internal::start_encoder(builder)?;
     let context = Some(checkpoint.context());
-    Ok(Ready { server: Server::for_encoder(checkpoint, batcher, config), context, traced: None })
+    Ok(Ready { server: Server::for_encoder(checkpoint, batcher, config), context, traced: None, adapters: Vec::new() })
 }
 
 /// With none `given`, those of this machine.
 fn offer_several(args: &Args, given: &[Named], config: Config) -> Result<Ready> {
-    if let Some(flag) = args.load.particular().or(args.adapter.as_ref().map(|_| "--adapter DIR")) {
+    if let Some(flag) = args.load.particular().or(args.merged()?.map(|_| "--adapter DIR")) {
         bail!("{flag} is for a server of one model; give one MODEL, or leave it out");
     }
     let mut memory = Memory::measure(&args.load.builder(Path::new("")))?;
@@ -214,8 +247,18 @@ fn offer_several(args: &Args, given: &[Named], config: Config) -> Result<Ready> 
         ensure!(!memory.is_gpu, "--cpu-memory is for the CPU; give --gpu-memory, or --device cpu");
         memory.bytes = memory.bytes.min(cap);
     }
-    let offers =
+    let offers: Vec<_> =
         given.iter().map(|model| model.offer(config.swapped.contains_key(&model.name()))).collect::<Result<_>>()?;
+    let local = given.is_empty().then(Local::default);
+    let adapters = args.adapters(false, |adapter| match &local {
+        Some(local) => Some(local.find(adapter.base.as_deref()?).ok()??.name),
+        None => {
+            let bases = || offers.iter().filter(|offer| offer.summary.task.is_none());
+            let is_its =
+                |offer: &&Offer| [&offer.name, &offer.fingerprint].iter().any(|name| adapter.was_trained_on(name));
+            Some(bases().find(is_its).or(bases().next())?.name.clone())
+        }
+    })?;
     tracing::info!(
         "models share {} of the {}'s memory",
         output::size(memory.bytes),
@@ -226,15 +269,26 @@ fn offer_several(args: &Args, given: &[Named], config: Config) -> Result<Ready> 
         max_batch: args.max_batch,
         memory,
         is_capped: args.cpu_memory.is_some(),
-        local: given.is_empty().then(Local::default),
+        local,
+        adapters: adapters.clone(),
         downloads: args.allow_download,
     };
-    Ok(Ready { server: Server::for_several(offers, catalog, memory.bytes, config), context: None, traced: None })
+    Ok(Ready {
+        server: Server::for_several(offers, catalog, memory.bytes, config),
+        context: None,
+        traced: None,
+        adapters: adapters.sources,
+    })
 }
 
 pub fn main(args: Args, json: bool) -> Result<()> {
     let (mut config, given) = (args.config()?, args.given()?);
-    let resume = Resume::inherited().unwrap_or(Resume { restarts: 0, port: args.port, swapped: BTreeMap::new() });
+    let resume = Resume::inherited().unwrap_or(Resume {
+        restarts: 0,
+        port: args.port,
+        swapped: BTreeMap::new(),
+        adapters: None,
+    });
     config.swapped = resume.swapped;
     // The port comes first, so that one in use does not waste a load. Clients wait in its backlog meanwhile.
     let host = args.host.trim_matches(['[', ']']);
@@ -250,13 +304,20 @@ pub fn main(args: Args, json: bool) -> Result<()> {
     }
 
     let is_open = config.api_key.is_none();
-    let Ready { server, context, traced } = match &given[..] {
+    let Ready { server, context, traced, adapters } = match &given[..] {
         [model] => load_one(&args, model, config)?,
         given => offer_several(&args, given, config)?,
     };
 
     // Two threads carry any load that the engine can make, and leave the cores to it.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    if let Some(adapters) = resume.adapters {
+        runtime.block_on(server.add_adapters(adapters)).iter().for_each(|problem| tracing::warn!("dropping {problem}"));
+    } else if !adapters.is_empty()
+        && let Some(problem) = runtime.block_on(server.add_adapters(adapters)).into_iter().next()
+    {
+        bail!(problem);
+    }
     let started = Instant::now();
     let run = || {
         runtime.block_on(async {
@@ -269,13 +330,13 @@ pub fn main(args: Args, json: bool) -> Result<()> {
         Some(engine) => trace::record(engine, args.load.trace.as_deref(), run),
         None => run(),
     };
-    let Ending::Lost { reason, swapped } = ending? else { return Ok(()) };
+    let Ending::Lost { reason, swapped, adapters } = ending? else { return Ok(()) };
     let restarts = if started.elapsed() < STEADY { resume.restarts + 1 } else { 1 };
     if restarts > MOST_RESTARTS {
         bail!("{reason}; the device was lost {restarts} times in a row, so check it with `soliton doctor --self-test`");
     }
     tracing::warn!("restarting, since the device was lost: {reason}");
-    Err(Resume { restarts, port: address.port(), swapped }.restart())
+    Err(Resume { restarts, port: address.port(), swapped, adapters }.restart())
 }
 
 /// Ends at the first SIGTERM or Ctrl-C. The second ends the process.

@@ -21,6 +21,7 @@ pub enum Share {
 pub struct Flags {
     pub flags: LoadFlags,
     pub share: Option<Share>,
+    pub adapter_memory: u64,
     /// The adapter to merge.
     merged: Option<PathBuf>,
     baseline: Mutex<Option<Baseline>>,
@@ -29,11 +30,12 @@ pub struct Flags {
 
 impl Flags {
     pub fn new(flags: LoadFlags, merged: Option<PathBuf>, max_batch: usize) -> Self {
-        Self { flags, share: None, merged, baseline: Mutex::default(), max_batch }
+        Self { flags, share: None, adapter_memory: 0, merged, baseline: Mutex::default(), max_batch }
     }
 
     pub fn builder(&self, model: &Path) -> ModelBuilder {
         let builder = with(self.flags.builder(model), self.merged.as_ref(), ModelBuilder::adapter);
+        let builder = builder.adapter_memory(self.adapter_memory);
         match self.share {
             // No other model can use a share's spare pages.
             Some(Share::Part(bytes)) if self.flags.prefix_cache.is_none() => {

@@ -45,7 +45,7 @@ impl Named {
     pub fn offer(&self, was_swapped: bool) -> Result<Offer> {
         let path = self.locate(was_swapped)?;
         let (fingerprint, summary) = (fingerprint(&self.path, &path), Summary::read(&path).unwrap_or_default());
-        Ok(Offer { name: self.name(), fingerprint, path, summary })
+        Ok(Offer { name: self.name(), fingerprint, path, summary, base: None })
     }
 }
 
@@ -80,7 +80,7 @@ impl Local {
         let known = summaries().get(&path).cloned();
         let summary = known.map_or_else(|| Summary::read(&path), Ok)?;
         summaries().insert(path.clone(), summary.clone());
-        Ok(Offer { name: name.into(), fingerprint: fingerprint(name.as_ref(), &path), path, summary })
+        Ok(Offer { name: name.into(), fingerprint: fingerprint(name.as_ref(), &path), path, summary, base: None })
     }
 
     /// Leaves out what Soliton cannot run, since other programs share these caches.

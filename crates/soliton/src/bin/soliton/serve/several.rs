@@ -7,6 +7,7 @@ use soliton::sharing::{self, Memory};
 use soliton_models::EncoderCheckpoint;
 use soliton_server::{Catalog, Offer, Opened};
 
+use super::adapters::Adapters;
 use super::loader::{Flags, Share};
 use super::offers::{self, Local};
 use crate::flags::LoadFlags;
@@ -17,6 +18,7 @@ const POSITIONS: usize = 32 << 10;
 
 pub struct Several {
     pub flags: LoadFlags,
+    pub adapters: Adapters,
     pub max_batch: usize,
     pub memory: Memory,
     /// Whether `--cpu-memory` set the memory.
@@ -40,8 +42,9 @@ impl Several {
     }
 
     /// One that does not fit with its cache gets all the memory, and loads as it would in a server of its own.
-    fn language_model(&self, path: &Path, swapped: Option<&Path>) -> Result<Opened> {
+    fn language_model(&self, Offer { name, path, .. }: &Offer, swapped: Option<&Path>) -> Result<Opened> {
         let mut loader = Flags::new(self.flags.clone(), None, self.max_batch);
+        loader.adapter_memory = self.adapters.memory(name);
         let checkpoint = loader.open_latest(path, swapped).map_err(anyhow::Error::msg)?;
         let positions = self.flags.context.unwrap_or(POSITIONS);
         let context = positions.min(checkpoint.max_context);
@@ -79,7 +82,7 @@ impl Catalog for Several {
     fn open(&self, offer: &Offer, swapped: Option<&Path>) -> Result<Opened, String> {
         let opened = match offer.summary.task {
             Some(_) => self.encoder(&offer.path),
-            None => self.language_model(&offer.path, swapped),
+            None => self.language_model(offer, swapped),
         };
         opened.map_err(|error| error.to_string())
     }
