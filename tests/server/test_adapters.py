@@ -129,21 +129,21 @@ def test_three_clients_and_a_rag_job_share_one_server() -> None:
         assert [model.id for model in gpt.models.list()] == [model.id for model in claude.models.list()] == names
         assert [model.details.parent_model for model in llama.list().models] == [""] * 4 + ["one", "two"]
 
-        def reply(model: str, text: str) -> str:
+        def reply(model: str, text: str) -> float:
             messages: Any = [{"role": "user", "content": text}]
-            first = llama.chat(model, messages, options={"temperature": 0, "num_predict": 16})
+            first = llama.chat(model, messages, options={"temperature": 0, "num_predict": 16}, logprobs=True)
             second = gpt.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=16)
             third = claude.messages.create(model=model, messages=messages, max_tokens=16, extra_body={"temperature": 0})
             assert first.model == second.model == third.model == model
             assert second.system_fingerprint == third.system_fingerprint == listed(server, "system_fingerprint")[model]
             assert first.message.content == second.choices[0].message.content == third.content[0].text
-            return first.message.content
+            return first.logprobs[0].logprob
 
         # Index with one client and ask with another. sentence-transformers' vectors say what must be found.
         expected = json.loads((encoders / "bert/expected.json").read_text())
         texts = expected["texts"]
         index = llama.embed("embed", texts).embeddings
-        query = gpt.embeddings.create(model="embed", input=texts[1]).data[0].embedding
+        query = gpt.embeddings.create(model="embed", input=texts[1], encoding_format="float").data[0].embedding
 
         def nearest(query: list[float], vectors: list[list[float]]) -> list[str]:
             likeness = [sum(a * b for a, b in zip(query, vector, strict=True)) for vector in vectors]

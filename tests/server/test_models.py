@@ -21,7 +21,6 @@ MODELS = FIXTURES / "models"
 COMMIT = "c" * 40
 # Few programs, so that a load is quick.
 SMALL = ["--max-batch", "4", "--context", "256", "--chunk", "64", "--speculate", "none"]
-on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it caps the CPU's memory")
 
 
 def question(model: str, index: int = 0) -> Any:
@@ -54,14 +53,15 @@ THREE = {"a": MODELS / "qwen3", "b": MODELS / "llama", "c": MODELS / "qwen3_5-ra
 
 @pytest.fixture(scope="module")
 def room_for_two() -> str:
-    with serve(None, *named(**THREE), *SMALL) as server:
+    flag, ample = "--cpu-memory" if DEVICE == "cpu" else "--gpu-memory", 1 << (28 if DEVICE == "cpu" else 32)
+    with serve(None, *named(**THREE), *SMALL, f"{flag}={ample}B") as server:
         for name in THREE:
             answer(server, name)
-        sizes = sorted(model["size"] for model in server.call("/api/ps")["models"])
-    return f"--cpu-memory={sizes[1] + sizes[2]}B"
+        least, *others = sorted(model["size"] for model in server.call("/api/ps")["models"])
+        for_the_driver = ample - int(server.metric("memory_limit_bytes"))
+    return f"{flag}={for_the_driver + sum(others) + least // 2}B"
 
 
-@on_the_cpu
 def test_2000_requests_over_three_models_in_room_for_two_have_their_own_servers_bits(
     room_for_two: str, tmp_path: Path
 ) -> None:
@@ -93,7 +93,6 @@ def test_2000_requests_over_three_models_in_room_for_two_have_their_own_servers_
         assert server.metric("prefill_tokens_total") == server.metric("prompt_tokens_total")
 
 
-@on_the_cpu
 def test_the_least_recently_used_model_makes_room_unless_it_is_answering(room_for_two: str) -> None:
     with serve(None, *named(**THREE), *SMALL, room_for_two) as server:
         assert loaded(server) == []
@@ -107,7 +106,7 @@ def test_the_least_recently_used_model_makes_room_unless_it_is_answering(room_fo
             assert sum(len(event["choices"][0]["token_ids"]) for event in events(stream)) == 1600
 
 
-@on_the_cpu
+@pytest.mark.skipif(DEVICE != "cpu", reason="its sizes are the CPU's")
 def test_a_model_that_is_too_large_for_its_cache_gets_all_the_memory_and_a_shorter_context(tmp_path: Path) -> None:
     models = named(long=tiny(tmp_path / "long", context=1 << 20), short=MODELS / "qwen3")
     with serve(None, *models, "--max-batch", "1") as server:
@@ -223,7 +222,7 @@ def test_with_no_model_the_caches_are_served_and_nothing_else(machine: dict[str,
     with serve(None, *SMALL, env=machine) as server:
         tasks = {"org/chat": "generate", "org/embed": "embed", "org/rerank": "rerank", "tiny:latest": "generate"}
         assert listed(server, "task") == {"hf.co/org/Tiny-GGUF:Q8_0": "generate", **tasks}
-        for name in ["org/chat", "org/chat@main", f"org/chat@{COMMIT}"]:
+        for name in ["org/chat", "org/chat:latest", "org/chat@main", f"org/chat@{COMMIT}"]:
             reply = server.call(COMPLETIONS, question(name))
             assert (reply["model"], reply["system_fingerprint"]) == ("org/chat", f"org/chat@{COMMIT}")
         assert server.call(COMPLETIONS, question("Tiny"))["system_fingerprint"].startswith("tiny:latest@sha256-")

@@ -33,5 +33,5 @@ mod service;
 pub use access::host_name;
 pub use adapter::AdapterSource;
 pub use host::Loader;
-pub use models::{Catalog, Offer, Opened};
+pub use models::{Catalog, Offer, Opened, untagged};
 pub use service::{Config, Ending, Server};

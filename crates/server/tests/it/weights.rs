@@ -143,3 +143,26 @@ fn a_swap_brings_the_end_tokens_that_tuning_added() {
     rig.post(WEIGHTS, &json!({ "path": "other" }));
     assert_eq!(reasons(), ["stop"; 2]);
 }
+
+#[test]
+fn every_reply_names_the_weights_that_gave_it() {
+    let (_folder, rig) = checkpoints(Setup { max_batch: 1, ..PLAIN }, config());
+    let old = rig.post(COMPLETIONS, &question(8))["choices"].take();
+    let hold = rig.engine.hold();
+    let queued = [(); 3].map(|()| rig.begin(COMPLETIONS, &question(8)));
+    rig.await_metric("sequences_waiting", 3);
+    let swap = rig.begin(WEIGHTS, &json!({ "path": "other" }));
+    drop(hold);
+    swap.answer().json(200);
+    for reply in queued.map(|request| request.answer().json(200)) {
+        assert!(reply["choices"] == old && reply["system_fingerprint"] == "first", "{reply}");
+    }
+
+    assert_eq!(rig.get("/v1/models").json(200)["data"][0]["system_fingerprint"], "other");
+    for (path, holder) in [(CHAT, ""), (COMPLETIONS, ""), (RESPONSES, "/response"), (MESSAGES, "/delta")] {
+        let body = ask(path, 2, json!({}));
+        assert_eq!(rig.post(path, &body)["system_fingerprint"], "other");
+        let streamed = joined(&rig.stream(path, &body), &format!("{holder}/system_fingerprint"));
+        assert!(streamed.starts_with("other"), "{path}: {streamed}");
+    }
+}

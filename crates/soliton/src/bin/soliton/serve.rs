@@ -281,7 +281,7 @@ fn offer_several(args: &Args, given: &[Named], config: Config) -> Result<Ready> 
     })
 }
 
-pub fn main(args: Args, json: bool) -> Result<()> {
+pub fn main(mut args: Args, json: bool) -> Result<()> {
     let (mut config, given) = (args.config()?, args.given()?);
     let resume = Resume::inherited().unwrap_or(Resume {
         restarts: 0,
@@ -290,6 +290,8 @@ pub fn main(args: Args, json: bool) -> Result<()> {
         adapters: None,
     });
     config.swapped = resume.swapped;
+    // One whose folder has gone since is dropped below, with a warning.
+    args.adapter.retain(|adapter| resume.adapters.is_none() || adapter.path.exists());
     // The port comes first, so that one in use does not waste a load. Clients wait in its backlog meanwhile.
     let host = args.host.trim_matches(['[', ']']);
     let listener = TcpListener::bind((host, resume.port))

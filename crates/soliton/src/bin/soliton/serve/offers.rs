@@ -9,7 +9,7 @@ use soliton::internal;
 #[cfg(feature = "hub")]
 use soliton_models::hub::{self, Hub};
 use soliton_models::{Summary, ollama};
-use soliton_server::Offer;
+use soliton_server::{Offer, untagged};
 
 use crate::log::DownloadBar;
 
@@ -90,10 +90,10 @@ impl Local {
     }
 
     pub fn find(&self, name: &str) -> soliton_models::Result<Option<Offer>> {
-        if let Some(path) = in_cache(name)? {
+        if let Some(path) = in_cache(untagged(name))? {
             // Each name of one model must lead to one copy of it.
             let listed = cached().into_iter().find(|(_, other)| *other == path).map(|(id, _)| id);
-            return self.offer(listed.as_deref().unwrap_or(name), path).map(Some);
+            return self.offer(listed.as_deref().unwrap_or(untagged(name)), path).map(Some);
         }
         let stored = ollama::find(name).inspect(ollama::Stored::warn_of_modelfile);
         stored.map(|model| self.offer(&model.name, model.weights()?)).transpose()
@@ -103,7 +103,7 @@ impl Local {
         #[cfg(feature = "hub")]
         {
             let mut bar = DownloadBar::default();
-            Hub::from_env()?.resolve(id, &mut |progress| bar.show(internal::progress(&progress)))?;
+            Hub::from_env()?.resolve(untagged(id), &mut |progress| bar.show(internal::progress(&progress)))?;
         }
         self.find(id)?.ok_or_else(|| anyhow::anyhow!("{id} is not in the cache; get it with `soliton pull`"))
     }

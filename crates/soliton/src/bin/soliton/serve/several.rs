@@ -49,7 +49,7 @@ impl Several {
         let positions = self.flags.context.unwrap_or(POSITIONS);
         let context = positions.min(checkpoint.max_context);
         loader.flags.context = self.flags.context.map(|_| context);
-        let needed = self.memory.needed_by(&loader.flags.builder(path), &checkpoint, positions)?;
+        let needed = self.memory.needed_by(&loader.builder(path), &checkpoint, positions)?;
         if needed <= self.memory.bytes {
             loader.flags.context = Some(context);
             loader.share = Some(Share::Part(needed));
