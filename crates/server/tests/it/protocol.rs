@@ -355,7 +355,7 @@ fn advice_is_given_only_where_it_would_work() {
         ("/v1/completions/", "no / at its end"),
         ("/v1/responses/resp_1", "stores no responses"),
     ] {
-        let message = rig.get(path).refusal(path, 404);
+        let message = rig.begin(path, &json!({})).answer().refusal(path, 404);
         assert!(message.contains(advice) && message.contains("base URL") == (advice == "base URL"), "{message}");
     }
     for (tokens, helps) in [(31, true), (30_000, false)] {
