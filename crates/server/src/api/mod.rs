@@ -1,11 +1,13 @@
 //! The wire protocols. Each file reads one kind of request, and writes its reply.
 
+pub mod adapters;
 pub mod chat_completions;
 pub mod completions;
 mod constraint;
 mod custom;
 pub mod infill;
 pub mod messages;
+pub mod ollama;
 mod openai;
 mod options;
 pub mod responses;
