@@ -162,8 +162,8 @@ impl Worker {
         let mut turns: VecDeque<_> = self.queue.iter().map(|job| job.vectors.len()).enumerate().collect();
         while let Some((job, next)) = turns.pop_front().filter(|_| chosen.len() < self.samples) {
             let Some(sample) = self.queue[job].samples.get(next) else { continue };
-            if chosen.is_empty() || rows + sample.tokens.len() <= self.batch_rows {
-                rows += sample.tokens.len();
+            if chosen.is_empty() || rows + sample.rows() <= self.batch_rows {
+                rows += sample.rows();
                 chosen.push((job, next));
                 turns.push_back((job, next + 1));
             }
@@ -174,7 +174,7 @@ impl Worker {
     fn run_batch(&mut self) {
         let chosen = self.choose();
         let batch: Vec<_> = chosen.iter().map(|&(job, sample)| &self.queue[job].samples[sample]).collect();
-        let rows = batch.iter().map(|sample| sample.tokens.len()).sum();
+        let rows = batch.iter().map(|sample| sample.rows()).sum();
         let outcome = encode(&mut *self.program, &self.files, &self.status, &batch);
         self.publish(rows);
         let mut failures = vec![None; self.queue.len()];

@@ -60,6 +60,7 @@ struct Shared {
     fit: Fit,
     placement: Placement,
     next_sequence: AtomicU64,
+    towers: crate::Towers,
     /// See [`Adapter::belongs_to`].
     owner: Arc<()>,
 }
@@ -142,6 +143,11 @@ impl Engine {
         &self.0.device
     }
 
+    /// They go when the engine does.
+    pub fn towers(&self) -> &crate::Towers {
+        &self.0.towers
+    }
+
     pub fn vocab(&self) -> usize {
         self.0.graph.vocab()
     }
@@ -160,8 +166,17 @@ impl Engine {
 
     /// Generates from a sequence of its own, whose memory is free as soon as the engine has finished with it.
     pub fn generate(&self, prompt: &[TokenId], request: Request) -> Result<Generation<'static>, Error> {
+        self.generate_with_pictures(prompt, &[], request)
+    }
+
+    pub fn generate_with_pictures(
+        &self,
+        prompt: &[TokenId],
+        pictures: &[soliton_graph::Placed],
+        request: Request,
+    ) -> Result<Generation<'static>, Error> {
         let mut sequence = self.sequence();
-        sequence.append(prompt)?;
+        sequence.replace_with_pictures(0, prompt, pictures)?;
         sequence.into_generation(request)
     }
 

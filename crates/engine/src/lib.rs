@@ -35,6 +35,7 @@ mod speculation;
 mod states;
 mod status;
 mod tables;
+mod tower;
 mod trace;
 
 pub use adapter::Adapter;
@@ -52,4 +53,5 @@ pub use sequence::{Finish, Generation, Sequence};
 pub use settings::{Ahead, Settings};
 pub use speculation::{GuessHead, MAX_GUESSERS};
 pub use status::{HelperCounts, Stats};
+pub use tower::{OpenDevice, TowerStats, Towers};
 pub use trace::Trace;

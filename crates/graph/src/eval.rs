@@ -198,6 +198,11 @@ impl<'g> Evaluator<'g> {
             | Op::LayerNorm { .. }
             | Op::Activate { .. }
             | Op::BidirectionalAttention { .. }
+            | Op::Patches(_)
+            | Op::ClippedLinear { .. }
+            | Op::AxialRope { .. }
+            | Op::Merge { .. }
+            | Op::Standardise { .. }
             | Op::Pool { .. } => panic!("{:?} is an encoder's, which takes a whole sample", node.op),
         }
     }

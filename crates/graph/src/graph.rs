@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::encoder::{Key, Nonlinearity, Pooling};
+use crate::encoder::{Axes, Clips, Key, Merging, Nonlinearity, Patching, Pooling};
 use crate::placement::Placement;
 use crate::{
     Activation, AttentionOptions, AttentionSpec, CacheFormat, CacheGroup, EXPERT_GRAIN, Heads, KvLayer, KvLayerId,
@@ -186,12 +186,37 @@ pub enum Op {
         x: Value,
         pooling: Pooling,
     },
+    /// A row for each patch of a picture.
+    Patches(Patching),
+    ClippedLinear {
+        x: Value,
+        weight: WeightId,
+        clips: Clips,
+    },
+    AxialRope {
+        x: Value,
+        head_dim: usize,
+        rotary: RotaryId,
+        axes: Axes,
+    },
+    /// From here on, a value has one row for each `count` patches.
+    Merge {
+        x: Value,
+        merging: Merging,
+        count: usize,
+    },
+    /// `(x - mean) * gain`.
+    Standardise {
+        x: Value,
+        mean: WeightId,
+        gain: WeightId,
+    },
 }
 
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embedding { .. } | Self::Lookup { .. } | Self::Hidden => vec![],
+            Self::Embedding { .. } | Self::Lookup { .. } | Self::Patches(_) | Self::Hidden => vec![],
             Self::Linear { x, .. }
             | Self::RmsNorm { x, .. }
             | Self::GainlessNorm { x, .. }
@@ -203,6 +228,10 @@ impl Op {
             | Self::LayerNorm { x, .. }
             | Self::Activate { x, .. }
             | Self::Pool { x, .. }
+            | Self::ClippedLinear { x, .. }
+            | Self::AxialRope { x, .. }
+            | Self::Merge { x, .. }
+            | Self::Standardise { x, .. }
             | Self::Columns { x, .. } => vec![x],
             Self::BidirectionalAttention { qkv, .. } => qkv.into(),
             Self::Route { logits, .. } => vec![logits],
@@ -392,6 +421,34 @@ impl Graph {
         self.push(Op::Pool { x, pooling }, self.width(x))
     }
 
+    pub fn patches(&mut self, patching: Patching) -> Value {
+        self.push(Op::Patches(patching), patching.width())
+    }
+
+    pub fn clipped_linear(&mut self, x: Value, w: Scope, width: usize, clips: Clips) -> Value {
+        assert!([clips.input, clips.output].iter().all(|[least, most]| least <= most));
+        let weight = self.slot(w.get("weight"), WeightRole::Matrix, width, self.width(x));
+        self.push(Op::ClippedLinear { x, weight, clips }, width)
+    }
+
+    pub fn axial_rope(&mut self, x: Value, head_dim: usize, rotary: &Rotary, axes: Axes) -> Value {
+        assert!(self.width(x).is_multiple_of(head_dim) && 4 * rotary.frequencies.len() == head_dim);
+        let rotary = self.rotary(rotary);
+        self.push(Op::AxialRope { x, head_dim, rotary, axes }, self.width(x))
+    }
+
+    pub fn merge(&mut self, x: Value, merging: Merging, count: usize) -> Value {
+        let width = if merging == Merging::SideBySide { count * self.width(x) } else { self.width(x) };
+        self.push(Op::Merge { x, merging, count }, width)
+    }
+
+    /// `mean` and `gain` name tensors.
+    pub fn standardise(&mut self, x: Value, mean: Scope, gain: Scope) -> Value {
+        let mean = self.slot(mean, WeightRole::Bias, 1, self.width(x));
+        let gain = self.slot(gain, WeightRole::Gain, 1, self.width(x));
+        self.push(Op::Standardise { x, mean, gain }, self.width(x))
+    }
+
     /// Takes the head off a finished decoder, and returns the value that it read.
     pub fn remove_head(&mut self) -> Value {
         assert!(!self.has_mtp() && self.shards().is_empty());
@@ -425,11 +482,16 @@ impl Graph {
 
     pub fn rope(&mut self, x: Value, head_dim: usize, rotary: &Rotary) -> Value {
         assert!(self.width(x).is_multiple_of(head_dim) && 2 * rotary.frequencies.len() <= head_dim);
+        let rotary = self.rotary(rotary);
+        self.push(Op::Rope { x, head_dim, rotary }, self.width(x))
+    }
+
+    fn rotary(&mut self, rotary: &Rotary) -> RotaryId {
         let index = self.rotaries.iter().position(|known| known == rotary).unwrap_or_else(|| {
             self.rotaries.push(rotary.clone());
             self.rotaries.len() - 1
         });
-        self.push(Op::Rope { x, head_dim, rotary: RotaryId::from_index(index) }, self.width(x))
+        RotaryId::from_index(index)
     }
 
     pub fn gainless_norm(&mut self, x: Value, head_dim: usize, eps: f32) -> Value {
@@ -450,8 +512,12 @@ impl Graph {
     }
 
     pub fn bidirectional_attention(&mut self, qkv: [Value; 3], head_dim: usize) -> Value {
+        self.scaled_bidirectional_attention(qkv, head_dim, self.heads(qkv, head_dim).score_scale())
+    }
+
+    pub fn scaled_bidirectional_attention(&mut self, qkv: [Value; 3], head_dim: usize, scale: f32) -> Value {
         let heads = self.heads(qkv, head_dim);
-        self.push(Op::BidirectionalAttention { qkv, heads, scale: heads.score_scale() }, self.width(qkv[0]))
+        self.push(Op::BidirectionalAttention { qkv, heads, scale }, self.width(qkv[0]))
     }
 
     fn heads(&self, [q, k, v]: [Value; 3], head_dim: usize) -> Heads {

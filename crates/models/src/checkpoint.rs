@@ -16,7 +16,7 @@ use crate::mtp::{self, Mtp};
 use crate::settings::Settings;
 use crate::text::TokenizerConfig;
 use crate::weights::{self, Headers, Weights};
-use crate::{ChatTemplate, Error, Result, Tokenizer, generation, gguf, locate};
+use crate::{ChatTemplate, Error, Result, Tokenizer, Vision, generation, gguf, locate};
 
 /// How far the download of one file has come, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +46,7 @@ pub struct Checkpoint {
     /// The checkpoint's defaults, with seed 0.
     pub sampling: Sampling,
     pub penalties: Penalties,
+    pub vision: Vision,
     // A model runs on token ids without these two, so their absence is an error only when they are asked for.
     tokenizer: Result<Tokenizer>,
     template: Result<ChatTemplate>,
@@ -151,6 +152,7 @@ impl Checkpoint {
             graph: config.graph(),
             weights: layout::unpacked(&config, Style::Gguf, Arc::new(weights)),
             random_weights: false,
+            vision: Vision::new(path, &config),
             max_context: config.max_context(),
             context_limit: config.query_scaling.map(|scaling| scaling.start),
             end_tokens: tidy(end_tokens, config.vocab),
@@ -207,6 +209,7 @@ impl Checkpoint {
             graph,
             weights: layout::unpacked(&config, Style::Transformers, Arc::new(weights)),
             random_weights: false,
+            vision: Vision::new(folder, &config),
             max_context: config.max_context(),
             context_limit: config.query_scaling.map(|scaling| scaling.start),
             end_tokens: tidy(end_tokens, config.vocab),
@@ -255,6 +258,7 @@ impl Checkpoint {
             graph,
             weights: Arc::new(weights),
             random_weights: true,
+            vision: Vision::new(path, &config),
             max_context: config.max_context(),
             context_limit: config.query_scaling.map(|scaling| scaling.start),
             end_tokens: Vec::new(),

@@ -13,6 +13,8 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const TEMPLATE: &str = "chat_template.jinja";
 pub const TEMPLATE_JSON: &str = "chat_template.json";
+pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
+pub const PROCESSOR_CONFIG: &str = "processor_config.json";
 /// These three are sentence-transformers'.
 pub const MODULES: &str = "modules.json";
 pub const MODULES_CONFIG: &str = "config_sentence_transformers.json";

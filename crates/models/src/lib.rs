@@ -27,6 +27,7 @@ mod scaled;
 mod settings;
 mod text;
 mod tuning;
+mod vision;
 mod weights;
 
 pub use adapter::{Adapter, Baseline, Factors, Precision, Rounding, TokenRows};
@@ -39,3 +40,4 @@ pub use text::{CallStyle, Conversation, Dialect, MARK, Message, REPLY_TAGS, Role
 pub use text::{Chat, ChatTemplate, Detokenizer, Placement, StopFilter, ThinkTags, Tokenizer, message};
 pub use text::{Gap, Infill};
 pub use tuning::initial_lora_a;
+pub use vision::{Image, Marks, Processor, Vision};

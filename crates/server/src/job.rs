@@ -7,18 +7,21 @@ use std::time::Instant;
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use soliton_engine::{Engine, Error, Finish, Generated, Request};
-use soliton_graph::TokenId;
+use soliton_graph::encoder::Shown;
+use soliton_graph::{Placed, TokenId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::chat::{self, Parser};
 use crate::error::{ApiError, Result};
-use crate::host::Reservation;
+use crate::host::{Reservation, blocking};
 use crate::metrics::Metrics;
 use crate::service::Service;
 
 /// One choice of a reply.
 pub struct Task {
     pub prompt: Arc<[TokenId]>,
+    /// Those of a request's choices are the same. A prompt that is scored has none.
+    pub images: Arc<[Shown]>,
     pub request: Request,
     pub parser: Parser,
     /// Whether the prompt's own log-probabilities are wanted.
@@ -94,12 +97,22 @@ impl Job {
         // A request for one sequence only waits its turn behind a swap.
         let several = tasks.len() > 1 || tasks.iter().any(|task| task.score);
         let _weights = several.then_some(self.service.host.keep_weights().await);
-        let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, index, task));
+        let pictures = self.pictures(&engine, &tasks).await?;
+        let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, index, task, &pictures));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
 
-    async fn choose(&self, engine: &Engine, index: usize, task: Task) -> Result<(), Error> {
-        let Task { prompt, request, mut parser, score } = task;
+    async fn pictures(&self, engine: &Engine, tasks: &[Task]) -> Result<Vec<Placed>> {
+        let Some(images) = tasks.first().map(|task| task.images.clone()).filter(|images| !images.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let (engine, events) = (engine.clone(), self.events.clone());
+        let pictures = blocking(move || Ok(engine.towers().pictures(&images, &|| !events.is_closed()))).await?;
+        pictures.map_err(|error| self.service.host.failed(error))
+    }
+
+    async fn choose(&self, engine: &Engine, index: usize, task: Task, pictures: &[Placed]) -> Result<(), Error> {
+        let Task { prompt, request, mut parser, score, .. } = task;
         let Metrics { first_token, between_tokens, prompt_tokens, generated_tokens, .. } = &*self.service.metrics;
         // If the client has left, `watch` ends this.
         let send = |event| drop(self.events.send(Ok((index, event))));
@@ -115,7 +128,7 @@ impl Job {
         let mut generation = match &mut scored {
             _ if request.max_tokens == 0 => None,
             Some(sequence) => Some(sequence.generate(request)?),
-            None => Some(engine.generate(&prompt, request)?),
+            None => Some(engine.generate_with_pictures(&prompt, pictures, request)?),
         };
         while let Some(tokens) = &mut generation
             && let Some(token) = tokens.next_async().await

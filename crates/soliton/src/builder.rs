@@ -56,6 +56,7 @@ pub struct ModelBuilder {
     quant: Option<Quant>,
     kv_cache: KvCache,
     adapter: Option<PathBuf>,
+    image_tokens: Option<usize>,
     on_progress: OnProgress,
 }
 
@@ -79,6 +80,7 @@ impl ModelBuilder {
             quant: None,
             kv_cache: KvCache::default(),
             adapter: None,
+            image_tokens: None,
             on_progress: Box::new(|_| ()),
         }
     }
@@ -232,6 +234,13 @@ impl ModelBuilder {
         self
     }
 
+    /// Scales each image down to at most this many tokens, or the fewest that the model allows. By default an image has
+    /// the size that the checkpoint's processor gives it.
+    pub fn image_tokens(mut self, tokens: usize) -> Self {
+        self.image_tokens = Some(tokens);
+        self
+    }
+
     /// Called as files are downloaded.
     pub fn on_progress(mut self, report: impl FnMut(Progress<'_>) + Send + 'static) -> Self {
         self.on_progress = Box::new(report);
@@ -262,6 +271,7 @@ impl ModelBuilder {
         let foreign = [
             (self.quant.is_some(), "--quant"),
             (self.adapter.is_some(), "--adapter"),
+            (self.image_tokens.is_some(), "--image-tokens"),
             (self.chat_template.is_some(), "--chat-template"),
             (self.kv_cache != KvCache::default(), "--kv-cache"),
             (self.prefix_cache.is_some_and(|bytes| bytes > 0), "--prefix-cache"),
@@ -314,6 +324,9 @@ impl ModelBuilder {
 
     /// Applies the template, the adapter, any MTP layer and the quantisation.
     pub(crate) fn prepare(&self, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
+        if let Some(tokens) = self.image_tokens {
+            checkpoint.vision.limit_tokens(tokens);
+        }
         if let Some(path) = &self.chat_template {
             checkpoint.load_chat_template(path).map_err(Error::checkpoint)?;
         }
@@ -409,6 +422,7 @@ impl ModelBuilder {
                 ),
             ));
         }
+        engine.towers().offer(crate::image::tower_devices(self.hardware, gpu));
         engine.fix_draft_tokens(self.draft_tokens);
         if matches!(self.speculation, Speculation::Lookup | Speculation::Mtp) {
             engine.prepare_speculation().map_err(Error::engine)?;

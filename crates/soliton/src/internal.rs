@@ -101,6 +101,10 @@ pub fn checkpoint(model: &Model) -> &Checkpoint {
     &model.0.checkpoint
 }
 
+pub fn image(image: soliton_models::Image) -> crate::Image {
+    crate::Image(image)
+}
+
 /// A request with no end token.
 pub fn request(options: &GenerateOptions, sampling: Sampling, penalties: Penalties) -> Request {
     options.request(sampling, penalties)

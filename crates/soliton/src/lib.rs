@@ -16,7 +16,7 @@
 //! # Ok::<(), soliton::Error>(())
 //! ```
 //!
-//! An [`Encoder`] embeds texts, or scores documents against a query.
+//! A chat may hold [`Image`]s, if the model has a vision tower. An [`Encoder`] embeds texts, or scores documents against a query.
 //!
 //! The library never prints, handles signals or exits. It reports through [`tracing`].
 
@@ -30,6 +30,7 @@ mod device;
 mod encoder;
 mod error;
 mod generation;
+mod image;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal;
@@ -48,6 +49,7 @@ pub use device::{Device, Dispatch};
 pub use encoder::{EncodeOptions, Encoder};
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{Canceller, FinishReason, Generation, Token};
+pub use image::Image;
 pub use kv_cache::KvCache;
 pub use model::{Model, Stats, TokenId};
 pub use options::GenerateOptions;

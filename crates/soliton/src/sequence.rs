@@ -3,10 +3,10 @@
 use std::fmt;
 
 use soliton_engine::Request;
-use soliton_models::{Placement, StopFilter, ThinkTags};
+use soliton_models::{ChatTemplate, Conversation, Dialect, Placement, StopFilter, ThinkTags};
 
 use crate::model::{to_internal, to_public};
-use crate::{Adapter, Chat, Error, GenerateOptions, Generation, Model, Result, TokenId};
+use crate::{Adapter, Chat, Error, ErrorKind, GenerateOptions, Generation, Model, Result, TokenId};
 
 /// Tokens, and the model's cache of them. It holds exactly what was appended and what was taken from
 /// its generations. Appending computes nothing; [`generate`](Self::generate) and [`score`](Self::score)
@@ -53,15 +53,20 @@ impl Sequence {
     ///
     /// Templates may rewrite earlier turns, so this takes the whole conversation. What is unchanged stays
     /// cached, and the reply has the same bits as on a fresh sequence.
+    ///
+    /// It blocks while the vision tower encodes any image that it has not seen lately.
     pub fn set_chat(&mut self, chat: &Chat) -> Result<()> {
         let template = self.model.0.checkpoint.chat_template().map_err(Error::checkpoint)?;
-        let mut chat = chat.0.clone();
+        let mut chat = chat.clone();
         if ThinkTags::new(&self.model.0.tokenizer).is_some() {
-            for reply in chat.messages.iter_mut().filter(|message| message["role"] == "assistant") {
+            for reply in chat.texts.messages.iter_mut().filter(|message| message["role"] == "assistant") {
                 reply["content"] = ThinkTags::answer(reply["content"].as_str().unwrap_or_default()).into();
             }
         }
-        let text = template.render(&chat).map_err(Error::input)?;
+        if let Some(conversation) = chat.with_images() {
+            return self.set_with_images(&template.clone(), conversation);
+        }
+        let text = template.render(&chat.texts).map_err(Error::input)?;
         let tokens = self.model.0.tokenizer.encode(&text, Placement::Rendered).map_err(Error::input)?;
         self.inner.replace_from(0, &tokens).map_err(Error::engine)
     }
@@ -71,6 +76,24 @@ impl Sequence {
         self.inner.set_adapter(adapter.map(|adapter| adapter.inner.clone())).map_err(Error::engine)?;
         self.adapter = adapter.cloned();
         Ok(())
+    }
+
+    /// Text is escaped here, so that none can pass for an image's placeholder.
+    fn set_with_images(&mut self, template: &ChatTemplate, conversation: Conversation) -> Result<()> {
+        let (loaded, context) = (&self.model.0, self.model.context());
+        let processor = loaded.checkpoint.vision.open().map_err(Error::input)?;
+        conversation.check_images().map_err(Error::input)?;
+        let dialect = Dialect::new(template, &loaded.tokenizer);
+        let (chat, images) = dialect.chat_with_images(conversation, processor.marks()).map_err(Error::input)?;
+        let text = template.render(&soliton_models::Chat { add_generation_prompt: true, ..chat });
+        let tokens = text.and_then(|text| dialect.tokens(&text)).map_err(Error::input)?;
+        let (tokens, shown) = processor.expand(&loaded.tokenizer, &tokens, &images).map_err(Error::input)?;
+        if tokens.len() > context {
+            let error = soliton_engine::Error::Context { tokens: tokens.len(), context };
+            return Err(Error::new(ErrorKind::ContextExceeded, format!("{error}, or lower --image-tokens")));
+        }
+        let pictures = loaded.engine.towers().pictures(&shown, &|| true).map_err(Error::engine)?;
+        self.inner.replace_with_pictures(0, &tokens, &pictures).map_err(Error::engine)
     }
 
     /// Keeps the first `len` tokens. Generating again with the same options and seed gives the same bits.

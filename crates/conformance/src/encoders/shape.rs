@@ -4,6 +4,8 @@ use soliton_graph::encoder::{Key, Nonlinearity, Pooling, Sample};
 use soliton_graph::random::hash;
 use soliton_graph::{Format, Graph, Heads, Rotary, Scope, TokenId, Value};
 
+use super::Case;
+
 const VOCAB: usize = 75;
 const EPS: f32 = 1e-5;
 
@@ -82,24 +84,29 @@ pub fn cases() -> Vec<(&'static str, Shape)> {
 }
 
 impl Shape {
-    pub fn longest(&self) -> usize {
+    pub fn case(&self) -> Case {
+        Case { graph: self.graph(), samples: self.samples(), format: self.format }
+    }
+
+    fn longest(&self) -> usize {
         self.lengths.iter().copied().max().expect("a case has samples")
     }
 
     /// The second token of each is RoBERTa's padding, the second half is a second segment, and a quarter is unpooled.
-    pub fn samples(&self) -> Vec<Sample> {
+    fn samples(&self) -> Vec<Sample> {
         let sample = |(index, &length): (usize, &usize)| {
             let token = |row| if row == 1 { 1 } else { hash(index as u64, row as u64) % VOCAB as u64 };
             Sample {
                 tokens: (0..length).map(|row| TokenId(token(row) as u32)).collect(),
                 segments: (0..length).map(|row| u8::from(row > length / 2)).collect(),
                 unpooled: length / 4,
+                pixels: None,
             }
         };
         self.lengths.iter().enumerate().map(sample).collect()
     }
 
-    pub fn graph(&self) -> Graph {
+    fn graph(&self) -> Graph {
         let (mut graph, w) = (Graph::new(), Scope::root());
         let g = &mut graph;
         let mut x = g.embedding(w.get("tokens"), VOCAB, self.width);

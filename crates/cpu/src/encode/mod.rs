@@ -7,6 +7,7 @@ mod attention;
 mod linear;
 mod program;
 mod rows;
+mod tower;
 mod weights;
 
 use std::ops::Range;
@@ -33,6 +34,8 @@ struct Run<'a, S> {
     /// The rows of each sample, and each row's place in its own.
     samples: Vec<Range<usize>>,
     positions: Vec<usize>,
+    /// The rows after the pooling or the merging.
+    results: usize,
 }
 
 impl<'a, S: Simd> Run<'a, S> {
@@ -41,15 +44,20 @@ impl<'a, S: Simd> Run<'a, S> {
     }
 
     fn step(&self, step: &Step) -> Result<(), Error> {
-        let rows = if step.pooled { self.samples.len() } else { self.positions.len() };
+        let rows = if step.pooled { self.results } else { self.positions.len() };
         match step.op {
             Op::Embed { ref tables, out } => self.embed(tables, out),
-            Op::Norm(ref op) => self.normalise(op),
+            Op::Norm(ref op) => self.normalise(op, rows),
             Op::Linear(ref op) => self.linear(op, rows),
             Op::Heads { x, head_dim, norm, rotary } => self.heads(x, head_dim, norm, rotary),
             Op::Attend { spec, qkv, out } => self.attend(spec, qkv, out),
             Op::Glu { activation, gate, up, out } => self.glu(activation, [gate, up, out]),
             Op::Pool { pooling, x, out } => self.pool(pooling, x, out),
+            Op::Patches { ref patching, out } => self.patches(patching, out),
+            Op::TurnAxes { x, head_dim, rotary, axes } => self.turn_axes(x, head_dim, rotary, axes),
+            Op::Clamp { x, bounds, out } => self.clamp(rows, x, bounds, out),
+            Op::Add { x, residual } => self.add(x, residual),
+            Op::Merge { ref merge, x, out } => self.merge(merge, x, out),
         }
     }
 }

@@ -68,8 +68,9 @@ struct Call<'a> {
 impl Routine for Call<'_> {
     fn run<S: Simd>(self, s: S) {
         let (Loaded { plan, workers, weights, scratch, angles, .. }, batch) = (self.loaded, self.batch);
-        let positions = batch.iter().flat_map(|sample| 0..sample.tokens.len()).collect();
-        let run = Run { s, plan, workers, weights, scratch, angles, batch, samples: sample_rows(batch), positions };
+        let positions = batch.iter().flat_map(|sample| 0..sample.rows()).collect();
+        let (samples, results) = (sample_rows(batch), batch.iter().map(|sample| sample.results()).sum());
+        let run = Run { s, plan, workers, weights, scratch, angles, batch, samples, positions, results };
         *self.outcome = plan.steps.iter().try_for_each(|step| run.step(step));
     }
 }
@@ -86,6 +87,6 @@ impl Program for Loaded {
         outcome?;
         let result = self.scratch.buffer(self.plan.buffer(self.plan.result.buffer));
         // SAFETY: no task is running.
-        Ok((0..batch.len()).map(|row| unsafe { result.read(row, 0..self.plan.result.width) }.to_vec()).collect())
+        Ok(self.plan.results(batch, |row| unsafe { result.row(row) }))
     }
 }

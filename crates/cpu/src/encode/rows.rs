@@ -17,9 +17,9 @@ use crate::train::workers::ELEMENT_COST;
 const SPAN: usize = 32;
 
 impl<S: Simd> Run<'_, S> {
-    /// Calls `work` for each token's row, inside [`Simd::enter`]. It must be `#[inline(always)]`.
-    fn each_row(&self, width: usize, work: impl Fn(usize) + Sync) -> Result<(), Error> {
-        self.workers.spans((self.positions.len(), SPAN), width, &|rows, _| {
+    /// Calls `work` for each of the first `rows` rows, inside [`Simd::enter`]. It must be `#[inline(always)]`.
+    pub(super) fn each_row(&self, rows: usize, width: usize, work: impl Fn(usize) + Sync) -> Result<(), Error> {
+        self.workers.spans((rows, SPAN), width, &|rows, _| {
             self.s.enter(
                 #[inline(always)]
                 || {
@@ -41,13 +41,15 @@ impl<S: Simd> Run<'_, S> {
         self.each_sample(out.width, |index, decoded| {
             for (number, table) in tables.iter().enumerate() {
                 let tensor = self.weights.table(table.weight);
-                for (row, key) in self.samples[index].clone().zip(table.key.rows(self.batch[index])) {
+                let keys = table.key.rows(self.batch[index]).zip(table.key.shares(self.batch[index]));
+                for (row, (key, share)) in self.samples[index].clone().zip(keys) {
                     // SAFETY: each task has its own sample's rows.
                     let out = unsafe { self.view(out).row_mut(row) };
+                    tensor.format.decode(tensor.row(key), decoded);
+                    decoded.iter_mut().for_each(|number| *number *= share);
                     if number == 0 {
-                        tensor.format.decode(tensor.row(key), out);
+                        out.copy_from_slice(decoded);
                     } else {
-                        tensor.format.decode(tensor.row(key), decoded);
                         add(out, decoded);
                     }
                 }
@@ -55,11 +57,12 @@ impl<S: Simd> Run<'_, S> {
         })
     }
 
-    pub(super) fn normalise(&self, op: &Normalise) -> Result<(), Error> {
+    pub(super) fn normalise(&self, op: &Normalise, rows: usize) -> Result<(), Error> {
         let (s, residual, out) = (self.s, self.view(op.residual), op.out.map(|out| self.view(out)));
         let gain = self.weights.vector(op.norm.gain);
         let [pending, bias] = [op.pending_bias, op.norm.bias].map(|id| id.map(|id| self.weights.vector(id)));
         self.each_row(
+            rows,
             gain.len(),
             #[inline(always)]
             |row| {
@@ -86,6 +89,7 @@ impl<S: Simd> Run<'_, S> {
         rotary: Option<RotaryId>,
     ) -> Result<(), Error> {
         self.each_row(
+            self.positions.len(),
             x.width,
             #[inline(always)]
             |row| {
@@ -105,6 +109,7 @@ impl<S: Simd> Run<'_, S> {
     pub(super) fn glu(&self, activation: Activation, views: [View; 3]) -> Result<(), Error> {
         let (s, [gate, up, out]) = (self.s, views.map(|view| self.view(view)));
         self.each_row(
+            self.positions.len(),
             out.width(),
             #[inline(always)]
             |row| {

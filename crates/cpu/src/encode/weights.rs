@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use soliton_graph::{Format, Tensor, TensorSource, WeightId, WeightRole, WeightSpec};
 use soliton_plan::Error;
-use soliton_plan::encode::{Op, Plan};
+use soliton_plan::encode::Plan;
 
 use crate::Isa;
 use crate::kernels::formats::Block;
@@ -91,7 +91,7 @@ pub struct Weights(Vec<Weight>);
 
 impl Weights {
     pub fn load(plan: &Plan, source: &dyn TensorSource, isa: Isa, workers: &Workers) -> Result<Self, Error> {
-        let Op::Embed { tables, .. } = &plan.steps[0].op else { unreachable!("the first step embeds the tokens") };
+        let tables = plan.tables();
         let load = |(id, spec): (WeightId, &WeightSpec)| {
             let tensor = source.tensor(spec)?;
             Ok(match spec.role {

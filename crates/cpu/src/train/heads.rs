@@ -28,8 +28,13 @@ impl Angles {
 
     /// A `direction` of -1 gives the transpose.
     pub fn rotate<S: Simd>(&self, s: S, position: usize, direction: f32, head: &mut [f32]) {
+        self.rotate_pairs(s, position, direction, head.split_at_mut(self.pairs));
+    }
+
+    /// Turns the first numbers of `low` with those of `high`.
+    #[inline(always)]
+    pub fn rotate_pairs<S: Simd>(&self, s: S, position: usize, direction: f32, (low, high): (&mut [f32], &mut [f32])) {
         let (sin, cos) = self.values[2 * self.pairs * position..][..2 * self.pairs].split_at(self.pairs);
-        let (low, high) = head.split_at_mut(self.pairs);
         s.enter(
             #[inline(always)]
             || {

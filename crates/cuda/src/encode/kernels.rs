@@ -15,6 +15,7 @@ use crate::train::kernels::attend::Tuning;
 use crate::train::kernels::heads;
 
 const ROWS_FILE: &str = "encode/rows.cu";
+const TOWER_FILE: &str = "encode/tower.cu";
 
 /// A kernel for each element that it may write.
 pub struct ByElement([Function; 2]);
@@ -47,6 +48,29 @@ impl Attention {
     }
 }
 
+pub struct TowerKernels {
+    pub blend_tables: Function,
+    pub cut_patches: Function,
+    pub turn_axes: Function,
+    pub clamp: ByElement,
+    pub add_branch: Function,
+    pub merge: ByElement,
+}
+
+impl TowerKernels {
+    fn load(device: &Device) -> Result<Self, Error> {
+        let streaming = |name| Function::load(device, &source(TOWER_FILE), name, STREAMING);
+        Ok(Self {
+            blend_tables: streaming(c"blend_tables")?,
+            cut_patches: streaming(c"cut_patches")?,
+            turn_axes: streaming(c"turn_axes")?,
+            clamp: ByElement([streaming(c"clamp_bf16")?, streaming(c"clamp_f32")?]),
+            add_branch: streaming(c"add_branch")?,
+            merge: ByElement([streaming(c"merge_bf16")?, streaming(c"merge_f32")?]),
+        })
+    }
+}
+
 pub struct Kernels {
     pub sum_tables: Function,
     pub normalise: Function,
@@ -56,6 +80,7 @@ pub struct Kernels {
     /// By [`heads::Shape::run`].
     pub heads: HashMap<usize, Function>,
     pub glu: HashMap<Activation, Function>,
+    pub tower: Option<TowerKernels>,
 }
 
 impl Kernels {
@@ -69,6 +94,7 @@ impl Kernels {
             attend: HashMap::new(),
             heads: HashMap::new(),
             glu: HashMap::new(),
+            tower: None,
         };
         for step in &plan.steps {
             match step.op {
@@ -86,6 +112,11 @@ impl Kernels {
                     let glu = Glu { activation, gates: Element::Bf16, ups: Element::Bf16 };
                     Function::load(device, &glu.source(), c"glu", STREAMING)
                 })?,
+                Op::Patches { .. } | Op::TurnAxes { .. } | Op::Clamp { .. } | Op::Add { .. } | Op::Merge { .. } => {
+                    if kernels.tower.is_none() {
+                        kernels.tower = Some(TowerKernels::load(device)?);
+                    }
+                }
                 Op::Embed { .. } | Op::Norm(_) | Op::Linear(_) | Op::Pool { .. } => {}
             }
         }
@@ -98,5 +129,5 @@ impl Kernels {
 pub fn variants(arch: Arch) -> Vec<Source> {
     let shapes = [(32, false), (26, false), (72, false), (256, false), (128, true)];
     let attention = shapes.map(|(dim, causal)| Attention { dim, causal }.kernel(arch).0);
-    attention.into_iter().chain([source(ROWS_FILE)]).collect()
+    attention.into_iter().chain([ROWS_FILE, TOWER_FILE].map(source)).collect()
 }

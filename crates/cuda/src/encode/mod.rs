@@ -7,6 +7,7 @@ mod kernels;
 pub mod params;
 mod program;
 mod steps;
+mod tower;
 
 #[cfg(test)]
 pub use self::kernels::variants;

@@ -1,4 +1,4 @@
-//! The parameters of the kernels in `kernels/encode/rows.cu`, which find them in `generated/encode.cuh`.
+//! The parameters of the kernels in `kernels/encode/`, which find them in `generated/encode.cuh`.
 
 use soliton_graph::encoder::Nonlinearity;
 use soliton_plan::encode::MAX_TABLES;
@@ -61,6 +61,69 @@ shared_struct! {
         takes_max: u32,
         spare: Spare<4>,
     }
+
+    /// As [`SumTables`], with each row times its share.
+    struct BlendTables {
+        tables: [Matrix; MAX_TABLES] as "Matrix<const bf16>",
+        keys: [u64; MAX_TABLES] as "const u32*",
+        shares: [u64; MAX_TABLES] as "const float*",
+        residual: Matrix as "Matrix<float>",
+        extent: Extent,
+    }
+
+    /// As [`soliton_graph::encoder::Patching`].
+    struct CutPatches {
+        out: Matrix as "Matrix<bf16>",
+        pixels: u64 as "const u8*",
+        /// For each patch, its first byte, and the bytes from one of its lines to the next.
+        origins: u64 as "const u32*",
+        extent: Extent,
+        scale: [f32; 3],
+        offset: [f32; 3],
+        size: u32,
+        spare: Spare<4>,
+    }
+
+    /// As [`soliton_graph::encoder::Axes::layout`]. A piece of the extent is a pair.
+    struct TurnAxes {
+        x: Matrix as "Matrix<bf16>",
+        /// For each position, the cosines and then the sines.
+        turns: u64 as "const float*",
+        /// Each patch's row and column.
+        places: u64 as "const u32*",
+        extent: Extent,
+        starts: [u32; 2],
+        gap: u32,
+        frequencies: u32,
+    }
+
+    struct Clamp {
+        x: Matrix,
+        out: Matrix,
+        extent: Extent,
+        least: f32,
+        most: f32,
+    }
+
+    struct AddBranch {
+        branch: Matrix as "Matrix<const float>",
+        residual: Matrix as "Matrix<float>",
+        extent: Extent,
+    }
+
+    /// Each `width` columns of a merged row are the sum of `summed` of its `count` rows, times `factor`.
+    struct MergeRows {
+        residual: Matrix as "Matrix<const float>",
+        out: Matrix,
+        /// Both are null, or neither.
+        mean: u64 as "const float*",
+        gain: u64 as "const float*",
+        extent: Extent,
+        width: u32,
+        count: u32,
+        summed: u32,
+        factor: f32,
+    }
 }
 
 pub fn header() -> String {
@@ -71,6 +134,12 @@ pub fn header() -> String {
         Normalise::definition(),
         Finish::definition(),
         Pool::definition(),
+        BlendTables::definition(),
+        CutPatches::definition(),
+        TurnAxes::definition(),
+        Clamp::definition(),
+        AddBranch::definition(),
+        MergeRows::definition(),
     ];
     abi::header(&["prefill/piece.cuh"], &definitions)
 }

@@ -66,6 +66,7 @@ impl encode::Device for CudaEncoder {
             turns: plan.graph.rotaries().iter().map(turns).collect::<Result<_, _>>()?,
             scratch: buffer(plan.scratch_bytes)?,
             inputs: buffer(input_bytes(&plan.target))?,
+            pixels: buffer(plan.patching.map_or(0, |patching| plan.target.rows * patching.bytes()))?,
             plan,
         };
         Ok(Box::new(Program { gemm: Gemm::new(device, Reduction::Never)?, loaded }))
@@ -82,6 +83,8 @@ pub struct Loaded {
     pub turns: Vec<DeviceBuffer>,
     pub scratch: DeviceBuffer,
     pub inputs: DeviceBuffer,
+    /// A batch's pictures, end to end.
+    pub pixels: DeviceBuffer,
 }
 
 struct Program {
@@ -102,7 +105,7 @@ impl encode::Program for Program {
         // cuBLASLt may report a lost context as a lack of memory, so the driver has the last word.
         device.synchronize().and(launched)?;
         let result = plan.buffer(plan.result.buffer);
-        let rows = scratch.read::<f32>(result.offset, batch.len() * result.pitch)?;
-        Ok(rows.chunks(result.pitch).map(|row| row[..plan.result.width].to_vec()).collect())
+        let rows = scratch.read::<f32>(result.offset, run.results * result.pitch)?;
+        Ok(plan.results(batch, |row| &rows[row * result.pitch..]))
     }
 }

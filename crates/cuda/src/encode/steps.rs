@@ -13,6 +13,7 @@ use soliton_plan::{Error, View};
 use super::kernels::Attention;
 use super::params::{self, Finish, Pointwise, Pool, SumTables};
 use super::program::Loaded;
+use super::tower::{self, Patches};
 use crate::function::Function;
 use crate::prefill::gemm::{Gemm, Product};
 use crate::prefill::kernels::{Extent, Gated, Matrix, THREADS, WARPS};
@@ -21,20 +22,22 @@ use crate::train::kernels::{attend, heads, padded};
 
 /// A row has its keys and its position, and starts at most one stretch and one span.
 pub fn input_bytes(target: &Target) -> usize {
-    target.rows * (MAX_TABLES + 1 + 3 + 2) * size_of::<u32>()
+    target.rows * (MAX_TABLES + 1 + 3 + 2 + tower::ROW_WORDS) * size_of::<u32>()
 }
 
 pub struct Run<'a> {
-    loaded: &'a Loaded,
+    pub loaded: &'a Loaded,
     gemm: &'a mut Gemm,
-    tokens: usize,
-    samples: usize,
+    pub tokens: usize,
+    /// The rows after the pooling or the merging.
+    pub results: usize,
     // The addresses of the batch's lists.
-    keys: [u64; MAX_TABLES],
+    pub keys: [u64; MAX_TABLES],
     positions: u64,
     /// With their count.
     stretches: (u64, usize),
     spans: u64,
+    pub patches: Patches,
 }
 
 impl<'a> Run<'a> {
@@ -54,15 +57,22 @@ impl<'a> Run<'a> {
                 spans = lists.push(pooled.map(|(rows, all)| [all.start + rows.start, all.start + rows.end])).0;
             }
         }
+        let patches = match &loaded.plan.patching {
+            Some(patching) => Patches::list(loaded, patching, batch, &mut lists)?,
+            None => Patches::default(),
+        };
         lists.upload()?;
-        Ok(Self { loaded, gemm, tokens, samples: batch.len(), keys, positions, stretches, spans })
+        let results = batch.iter().map(|sample| sample.results()).sum();
+        Ok(Self { loaded, gemm, tokens, results, keys, positions, stretches, spans, patches })
     }
 
     pub fn step(&mut self, step: &Step) -> Result<(), Error> {
+        let rows = if step.pooled { self.results } else { self.tokens };
         match step.op {
+            Op::Embed { ref tables, out } if self.loaded.plan.patching.is_some() => self.blend(tables, out),
             Op::Embed { ref tables, out } => self.embed(tables, out),
-            Op::Norm(ref op) => self.normalise(op),
-            Op::Linear(ref op) => self.linear(op, if step.pooled { self.samples } else { self.tokens }),
+            Op::Norm(ref op) => self.normalise(op, rows),
+            Op::Linear(ref op) => self.linear(op, rows),
             Op::Heads { x, head_dim, norm, rotary } => self.heads(x, head_dim, norm, rotary),
             Op::Attend { spec, qkv: [q, k, v], out } => self.attend(spec, [q, k, v, out]),
             Op::Glu { activation, gate, up, out } => {
@@ -71,10 +81,15 @@ impl<'a> Run<'a> {
                 launch(&self.loaded.kernels.glu[&activation], extent.blocks(), &glu)
             }
             Op::Pool { pooling, x, out } => self.pool(pooling, x, out),
+            Op::Patches { ref patching, out } => self.cut_patches(patching, out),
+            Op::TurnAxes { x, head_dim, rotary, axes } => self.turn_axes(x, head_dim, rotary, axes),
+            Op::Clamp { x, bounds, out } => self.clamp(rows, x, bounds, out),
+            Op::Add { x, residual } => self.add(x, residual),
+            Op::Merge { ref merge, x, out } => self.merge(merge, x, out),
         }
     }
 
-    fn matrix(&self, view: View) -> Matrix {
+    pub fn matrix(&self, view: View) -> Matrix {
         let buffer = self.loaded.plan.buffer(view.buffer);
         let start = self.loaded.scratch.address() + (buffer.offset + view.column * buffer.element.bytes()) as u64;
         Matrix { address: start, pitch: buffer.pitch as u64 }
@@ -86,30 +101,33 @@ impl<'a> Run<'a> {
     }
 
     /// Null for none.
-    fn vector(&self, id: Option<WeightId>) -> u64 {
+    pub fn vector(&self, id: Option<WeightId>) -> u64 {
         id.map_or(0, |id| self.loaded.weights.address(id))
     }
 
+    pub fn tables(&self, tables: &[Table]) -> [Matrix; MAX_TABLES] {
+        std::array::from_fn(|index| tables.get(index).map_or_else(Matrix::default, |table| self.weight(table.weight)))
+    }
+
     fn embed(&self, tables: &[Table], out: View) -> Result<(), Error> {
-        let table = |index: usize| tables.get(index).map_or_else(Matrix::default, |table| self.weight(table.weight));
         let extent = Extent::new(self.tokens, out.width);
-        let sum = SumTables { tables: std::array::from_fn(table), keys: self.keys, residual: self.matrix(out), extent };
+        let sum = SumTables { tables: self.tables(tables), keys: self.keys, residual: self.matrix(out), extent };
         launch(&self.loaded.kernels.sum_tables, extent.blocks(), &sum)
     }
 
-    fn normalise(&self, op: &Normalise) -> Result<(), Error> {
+    fn normalise(&self, op: &Normalise, rows: usize) -> Result<(), Error> {
         let parameter = params::Normalise {
             residual: self.matrix(op.residual),
             out: op.out.map_or_else(Matrix::default, |out| self.matrix(out)),
             pending_bias: self.vector(op.pending_bias),
             gain: self.vector(Some(op.norm.gain)),
             bias: self.vector(op.norm.bias),
-            rows: self.tokens as u32,
+            rows: rows as u32,
             width: op.residual.width as u32,
             in_place: op.in_place.into(),
             eps: op.norm.eps,
         };
-        launch(&self.loaded.kernels.normalise, self.tokens.div_ceil(WARPS), &parameter)
+        launch(&self.loaded.kernels.normalise, rows.div_ceil(WARPS), &parameter)
     }
 
     /// Whether `b`'s matrix and bias go on where `a`'s end, so that the two are one product.
@@ -189,7 +207,7 @@ impl<'a> Run<'a> {
             residual: self.matrix(x),
             out: self.matrix(out),
             spans: self.spans,
-            extent: Extent::of_fours(self.samples, x.width),
+            extent: Extent::of_fours(self.results, x.width),
             takes_max: (pooling == Pooling::Max).into(),
             ..Pool::default()
         };
@@ -198,7 +216,7 @@ impl<'a> Run<'a> {
 }
 
 /// `parameter` is the kernel's own.
-fn launch<P: Pod>(kernel: &Function, blocks: usize, parameter: &P) -> Result<(), Error> {
+pub fn launch<P: Pod>(kernel: &Function, blocks: usize, parameter: &P) -> Result<(), Error> {
     // SAFETY: see the module's comment.
     unsafe { kernel.launch(blocks, parameter) }
 }

@@ -11,4 +11,4 @@ fn conforms(group: &str, options: Options) {
     super::all_pass(group, encoders::run(&mut make, |name| name.split('/').next() == Some(group)));
 }
 
-conformance!(encoders::names(); encode_blocks encode_attention);
+conformance!(encoders::names(); encode_blocks encode_attention encode_tower);

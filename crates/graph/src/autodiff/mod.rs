@@ -107,6 +107,11 @@ impl<'a> Tape<'a> {
                 | Op::LayerNorm { .. }
                 | Op::Activate { .. }
                 | Op::BidirectionalAttention { .. }
+                | Op::Patches(_)
+                | Op::ClippedLinear { .. }
+                | Op::AxialRope { .. }
+                | Op::Merge { .. }
+                | Op::Standardise { .. }
                 | Op::Pool { .. }
                 | Op::Columns { .. } => panic!("{op:?} has no gradient"),
                 Op::Add { a, b } => ops::pointwise(of(a), of(b), |a, b| (a + b, [1.0, 1.0])),

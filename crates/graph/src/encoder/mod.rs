@@ -1,10 +1,13 @@
-//! Encoders: graphs that take a whole sample at once, keep no cache, and give one vector for it.
+//! Encoders: graphs that take a whole sample at once, keep no cache, and give one vector for it, or for each square
+//! of a picture's patches.
 
 mod reference;
+mod tower;
 
 use std::ops::Range;
 
 pub use self::reference::encode;
+pub use self::tower::{Axes, Clips, Merge, Merging, PatchGrid, Patching, Pixels, Shown, Tile, Tower};
 use crate::blocks::{Projection, RmsNorm};
 use crate::{Activation, Heads, RotaryId, TokenId, WeightId};
 
@@ -16,12 +19,32 @@ pub struct Sample {
     pub segments: Vec<u8>,
     /// How many of the first tokens are left out of the pooling, as a prompt may be.
     pub unpooled: usize,
+    /// A tower's sample has these, and no tokens.
+    pub pixels: Option<Pixels>,
 }
 
 impl Sample {
     /// One text, all of which is pooled.
     pub fn new(tokens: Vec<TokenId>) -> Self {
-        Self { segments: vec![0; tokens.len()], tokens, unpooled: 0 }
+        Self { segments: vec![0; tokens.len()], tokens, ..Self::default() }
+    }
+
+    pub fn picture(pixels: Pixels) -> Self {
+        Self { pixels: Some(pixels), ..Self::default() }
+    }
+
+    /// Its tokens, or its patches.
+    pub fn rows(&self) -> usize {
+        self.pixels.as_ref().map_or(self.tokens.len(), |pixels| pixels.grid.patches())
+    }
+
+    /// The rows of its result.
+    pub fn results(&self) -> usize {
+        self.pixels.as_ref().map_or(1, |pixels| pixels.grid.squares())
+    }
+
+    fn grid(&self) -> PatchGrid {
+        self.pixels.as_ref().expect("a tower's sample has pixels").grid
     }
 }
 
@@ -33,20 +56,39 @@ pub enum Key {
     Position,
     /// RoBERTa's: positions start after the padding token's id. That token is at its id, and is not counted.
     PositionAfter(TokenId),
+    /// A patch's.
+    Row,
+    Column,
+    /// One of the four terms of a bilinear interpolation, in a table of `side` by `side` positions.
+    Corner {
+        side: usize,
+        corner: usize,
+    },
 }
 
 impl Key {
     pub fn rows(self, sample: &Sample) -> impl Iterator<Item = usize> {
         let mut counted = 0;
-        sample.tokens.iter().enumerate().map(move |(position, &token)| match self {
-            Self::Token => token.index(),
+        (0..sample.rows()).map(move |position| match self {
+            Self::Token => sample.tokens[position].index(),
             Self::Segment => sample.segments[position].into(),
             Self::Position => position,
-            Self::PositionAfter(padding) if token == padding => padding.index(),
+            Self::PositionAfter(padding) if sample.tokens[position] == padding => padding.index(),
             Self::PositionAfter(padding) => {
                 counted += 1;
                 padding.index() + counted
             }
+            Self::Row => sample.grid().place(position)[0],
+            Self::Column => sample.grid().place(position)[1],
+            Self::Corner { side, corner } => sample.grid().corner(position, side, corner).0,
+        })
+    }
+
+    /// What each of [`Self::rows`] is multiplied by.
+    pub fn shares(self, sample: &Sample) -> impl Iterator<Item = f32> {
+        (0..sample.rows()).map(move |patch| match self {
+            Self::Corner { side, corner } => sample.grid().corner(patch, side, corner).1,
+            _ => 1.0,
         })
     }
 }
@@ -98,12 +140,23 @@ pub struct Encoder {
     pub width: usize,
     /// The stream starts as the sum of a row of each, in this order.
     pub tables: Vec<Table>,
+    /// A tower's stream also has this projection of each patch.
+    pub patches: Option<(Patching, Projection)>,
     pub blocks: Vec<Block>,
     /// Of the stream after the last block.
-    pub norm: Norm,
-    pub pooling: Pooling,
-    /// What the pooled row then goes through.
+    pub norm: Option<Norm>,
+    pub reduction: Reduction,
+    /// What a reduced row then goes through: any norm, and the head.
+    pub reduced_norm: Option<Norm>,
     pub head: Vec<Dense>,
+    /// By the weight of each projection that has them.
+    pub clips: Vec<(WeightId, Clips)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reduction {
+    Pool(Pooling),
+    Merge(Merge),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +173,7 @@ pub struct Norm {
     pub eps: f32,
 }
 
-/// With `h = norm(x)`, takes the stream `x` to `x + out(body(h))`.
+/// With `h = norm(x)`, takes the stream `x` to `x + branch_norm(out(body(h)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Block {
     pub norm: Norm,
@@ -128,21 +181,24 @@ pub struct Block {
     pub post_norm: bool,
     pub body: Body,
     pub out: Projection,
+    pub branch_norm: Option<Norm>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Body {
-    Attention { spec: SampleAttention, query: Turned, key: Turned, value: Projection },
+    Attention { spec: SampleAttention, qkv: [Turned; 3] },
     Ffn(Dense),
     GatedFfn { gate: Projection, up: Projection, activation: Activation },
 }
 
-/// Queries or keys: a projection, then any norm of each head, then any RoPE.
+/// Queries, keys or values: a projection, then any norm of each head, then any RoPE.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Turned {
     pub projection: Projection,
     pub norm: Option<RmsNorm>,
     pub rotary: Option<RotaryId>,
+    /// RoPE by a patch's row and column.
+    pub axial: Option<(RotaryId, Axes)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

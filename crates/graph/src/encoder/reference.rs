@@ -2,14 +2,14 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
-use super::{Key, Nonlinearity, Pooling, Sample, SampleAttention};
+use super::{Axes, Clips, Key, Merging, Nonlinearity, Pooling, Sample, SampleAttention};
 use crate::eval::{dot, glu, linear, rms_norm, rope, softmax};
-use crate::{Activation, AttentionSpec, Graph, Op, SourceError, TensorSource, Value, WeightId};
+use crate::{Activation, AttentionSpec, Graph, Op, Rotary, SourceError, TensorSource, Value, WeightId};
 
 /// A row for each token, or after the pooling only one.
 type Rows = Vec<Vec<f32>>;
 
-/// The vector of each sample.
+/// The vector of each sample, or its merged rows end to end.
 ///
 /// # Panics
 ///
@@ -23,7 +23,10 @@ pub fn encode(graph: &Graph, source: &dyn TensorSource, samples: &[Sample]) -> R
         for node in graph.nodes() {
             let of = |value: Value| &values[value.index()];
             let rows = |x, function: &dyn Fn(&[f32]) -> Vec<f32>| of(x).iter().map(|row| function(row)).collect();
-            let look_up = |table, key: Key| key.rows(sample).map(|row| weight(table).decode_row(row)).collect();
+            let look_up = |table, key: Key| {
+                let shares = key.rows(sample).zip(key.shares(sample));
+                shares.map(|(row, share)| scaled(&weight(table).decode_row(row), share)).collect()
+            };
             let result = match node.op {
                 Op::Embedding { table } => look_up(table, Key::Token),
                 Op::Lookup { table, key } => look_up(table, key),
@@ -48,11 +51,36 @@ pub fn encode(graph: &Graph, source: &dyn TensorSource, samples: &[Sample]) -> R
                 }
                 Op::Add { a, b } => of(a).iter().zip(of(b)).map(|(a, b)| add(a, b)).collect(),
                 Op::Pool { x, pooling } => vec![pool(&of(x)[pooling.rows(sample)], pooling)],
+                Op::Patches(patching) => {
+                    let pixels = sample.pixels.as_ref().expect("a tower's sample has pixels");
+                    let mut patches = vec![vec![0.0; node.width]; sample.rows()];
+                    patches.iter_mut().enumerate().for_each(|(patch, row)| patching.fill(pixels, patch, row));
+                    patches
+                }
+                Op::ClippedLinear { x, weight: matrix, clips: Clips { input, output } } => {
+                    rows(x, &|x| clamp(&linear(&clamp(x, input), weight(matrix), None), output))
+                }
+                Op::AxialRope { x, head_dim, rotary, axes } => {
+                    let rotary = &graph.rotaries()[rotary.index()];
+                    let turn =
+                        |(patch, x): (_, &Vec<_>)| axial_rope(x, head_dim, rotary, axes, sample.grid().place(patch));
+                    of(x).iter().enumerate().map(turn).collect()
+                }
+                Op::Merge { x, merging: Merging::SideBySide, count } => {
+                    of(x).chunks(count).map(<[_]>::concat).collect()
+                }
+                Op::Merge { x, merging: Merging::Mean, count } => {
+                    of(x).chunks(count).map(|square| pool(square, Pooling::Mean)).collect()
+                }
+                Op::Scale { x, factor } => rows(x, &|x| scaled(x, factor)),
+                Op::Standardise { x, mean, gain } => rows(x, &|x| {
+                    x.iter().zip(vector(mean)).zip(vector(gain)).map(|((x, mean), gain)| (x - mean) * gain).collect()
+                }),
                 ref other => panic!("{other:?} has no place in an encoder"),
             };
             values.push(result);
         }
-        values.swap_remove(graph.logits().index()).swap_remove(0)
+        values.swap_remove(graph.logits().index()).concat()
     };
     Ok(samples.iter().map(encode_one).collect())
 }
@@ -79,6 +107,29 @@ fn erf(x: f64) -> f64 {
 
 fn add(a: &[f32], b: &[f32]) -> Vec<f32> {
     a.iter().zip(b).map(|(a, b)| a + b).collect()
+}
+
+fn scaled(x: &[f32], factor: f32) -> Vec<f32> {
+    x.iter().map(|x| x * factor).collect()
+}
+
+fn clamp(x: &[f32], [least, most]: [f32; 2]) -> Vec<f32> {
+    x.iter().map(|x| x.clamp(least, most)).collect()
+}
+
+fn axial_rope(x: &[f32], head_dim: usize, rotary: &Rotary, axes: Axes, place: [usize; 2]) -> Vec<f32> {
+    let (mut out, (starts, gap)) = (x.to_vec(), axes.layout(head_dim));
+    for head in out.chunks_mut(head_dim) {
+        for (start, position) in starts.into_iter().zip(place) {
+            for (i, frequency) in (start..).zip(&rotary.frequencies) {
+                let (sin, cos) = (position as f32 * frequency).sin_cos();
+                let (a, b) = (head[i], head[i + gap]);
+                head[i] = (a * cos - b * sin) * rotary.scale;
+                head[i + gap] = (b * cos + a * sin) * rotary.scale;
+            }
+        }
+    }
+    out
 }
 
 fn mean(numbers: impl ExactSizeIterator<Item = f32>) -> f32 {

@@ -17,6 +17,7 @@ pub mod vocabulary;
 mod weights;
 pub mod writer;
 
-pub use read::Model;
+pub use header::Header;
+pub use read::{Model, map_parts};
 #[cfg(feature = "hub")]
-pub use {header::Header, read::check};
+pub use read::{check, family_name};

@@ -62,7 +62,7 @@ pub fn is_lacking(model: &Path) -> Result<bool> {
 }
 
 /// The files in a model's folder. One that is named for its quantisation has the repository's root above it.
-fn nearby(model: &Path) -> Vec<String> {
+pub fn nearby(model: &Path) -> Vec<String> {
     let own = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     let name = |path: &Path| path.file_name().map(|name| name.to_string_lossy().to_lowercase());
     let is_quants = name(own).zip(name(model)).is_some_and(|(folder, file)| file.contains(&format!("-{folder}")));

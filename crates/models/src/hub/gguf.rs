@@ -9,6 +9,7 @@ use super::id::ModelId;
 use super::quant::{self, Quant};
 use super::ranges::Ranges;
 use crate::gguf::{self, Header};
+use crate::vision::{self, mmproj};
 use crate::{Error, Progress, Result};
 
 /// Returns the path of the first part.
@@ -33,6 +34,12 @@ pub fn pull(
         && let Err(error) = download::fetch(client, repository, commit, file, progress)
     {
         tracing::warn!("{id} runs without its MTP layer until it is pulled again: {error}");
+    }
+    if let Some(file) = mmproj::choose(&quant.first, listing.files().filter(|file| quant::is_safe(file)))
+        && vision::may_have_tower(gguf::family_name(&folder.join(&quant.first))?)
+        && let Err(error) = download::fetch(client, repository, commit, file, progress)
+    {
+        tracing::warn!("{id} reads only text until it is pulled again: {error}");
     }
     if id.quant().is_none() {
         repository.remember_default(commit, &quant.first)?;

@@ -13,11 +13,11 @@ use super::{download, encoder};
 use crate::encoder::outline::{Outline, is_encoder, may_be_encoder};
 use crate::family::{self, Config};
 use crate::files::{
-    CONFIG, GENERATION_CONFIG, MODULES, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
-    WEIGHTS_INDEX,
+    CONFIG, GENERATION_CONFIG, MODULES, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON,
+    TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX,
 };
 use crate::settings::Settings;
-use crate::{Error, Progress, Result, weights};
+use crate::{Error, Progress, Result, vision, weights};
 
 const OPTIONAL: [&str; 5] = [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON];
 
@@ -53,6 +53,12 @@ pub fn fetch_small_files(
         for file in encoder::OPTIONAL {
             if listing.has(file) { fetch(file)? } else { repository.mark_absent(&listing.commit, file)? }
         }
+    }
+    if vision::tower_family(&settings).is_some() {
+        [PREPROCESSOR_CONFIG, PROCESSOR_CONFIG]
+            .into_iter()
+            .filter(|file| listing.has(file))
+            .try_for_each(&mut fetch)?;
     }
     if is_encoder(&folder, &settings) {
         for file in encoder::module_files(&folder)? {

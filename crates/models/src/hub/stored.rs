@@ -9,6 +9,7 @@ use super::cache::{Cached, Repository, files_under, link_target};
 use super::id::ModelId;
 use super::quant::{self, Quant};
 use crate::gguf::mtp;
+use crate::vision::mmproj;
 use crate::{Error, Result};
 
 pub struct Stored<'a> {
@@ -16,7 +17,7 @@ pub struct Stored<'a> {
     snapshots: Vec<PathBuf>,
     /// With those that lack a part.
     pub quants: Vec<Quant>,
-    /// MTP layers, which the models share. They count as the first one's, and go with the last.
+    /// MTP layers and towers, which the models share. They count as the first one's, and go with the last.
     layers: Vec<String>,
 }
 
@@ -31,7 +32,7 @@ impl<'a> Stored<'a> {
             }
         }
         let quants = Quant::all(names.iter().map(String::as_str));
-        names.retain(|name| mtp::layer_name(name).is_some());
+        names.retain(|name| mtp::layer_name(name).is_some() || mmproj::is_one(name));
         Ok(Self { repository, snapshots, quants, layers: names })
     }
 

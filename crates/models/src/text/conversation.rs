@@ -2,6 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::vision::{Image, MAX_PIXELS};
+
+/// In one conversation.
+const MAX_IMAGES: usize = 100;
+const MAX_TOTAL_PIXELS: u64 = 8 * MAX_PIXELS;
+
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -26,6 +32,8 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub text: String,
+    /// In order, each with the bytes of `text` that come before it.
+    pub images: Vec<(usize, Image)>,
     pub reasoning: String,
     pub calls: Vec<ToolCall>,
     /// The call that a [`Role::Tool`] message answers. It may be empty.
@@ -47,6 +55,26 @@ pub struct Tool {
     function: Map<String, Value>,
 }
 
+impl Conversation {
+    pub fn has_images(&self) -> bool {
+        self.messages.iter().any(|message| !message.images.is_empty())
+    }
+
+    /// Refuses images past the limits or in the wrong place, and only then decodes them.
+    pub fn check_images(&self) -> Result<(), String> {
+        let images = || self.messages.iter().flat_map(|message| &message.images).map(|(_, image)| image);
+        let (count, pixels) = (images().count(), images().map(|it| (it.size()[0] * it.size()[1]) as u64).sum::<u64>());
+        if count > MAX_IMAGES || pixels > MAX_TOTAL_PIXELS {
+            let limits = format!("the limits are {MAX_IMAGES} images and {MAX_TOTAL_PIXELS} pixels");
+            return Err(format!("the conversation has {count} images of {pixels} pixels, and {limits}; send fewer"));
+        }
+        if self.messages.iter().any(|it| !it.images.is_empty() && matches!(it.role, Role::System | Role::Assistant)) {
+            return Err("only the user's messages and tools' results can have images; move them there".into());
+        }
+        (1..).zip(images()).try_for_each(|(number, it)| it.check().map_err(|why| format!("image {number}: {why}")))
+    }
+}
+
 impl Role {
     pub fn name(self) -> &'static str {
         match self {
@@ -60,11 +88,26 @@ impl Role {
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, text: text.into(), reasoning: String::new(), calls: Vec::new(), call_id: String::new() }
+        let (images, calls) = (Vec::new(), Vec::new());
+        Self { role, text: text.into(), images, reasoning: String::new(), calls, call_id: String::new() }
     }
 
-    /// Reads a message as OpenAI's chat API and transformers write it.
+    /// Puts an image after the text so far.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push((self.text.len(), image));
+    }
+
+    /// Reads a message of text, as OpenAI's chat API and transformers write it.
     pub fn from_json(message: &Value) -> Result<Self, String> {
+        Self::read(message, false)
+    }
+
+    /// As [`Self::from_json`], with `image_url` parts that hold their data.
+    pub fn from_json_with_images(message: &Value) -> Result<Self, String> {
+        Self::read(message, true)
+    }
+
+    fn read(message: &Value, takes_images: bool) -> Result<Self, String> {
         let role = match message["role"].as_str() {
             Some("system" | "developer") => Role::System,
             Some("user") => Role::User,
@@ -76,7 +119,7 @@ impl Message {
         match &message["content"] {
             Value::Null => {}
             Value::String(text) => this.text.clone_from(text),
-            Value::Array(parts) => this.read_parts(parts)?,
+            Value::Array(parts) => this.read_parts(parts, takes_images)?,
             result if role == Role::Tool => this.text = result.to_string(),
             _ => return Err(r#""content" must be a string or a list of text parts"#.into()),
         }
@@ -97,13 +140,23 @@ impl Message {
     }
 
     /// Parts are joined with nothing between them, as by the templates that take parts themselves.
-    fn read_parts(&mut self, parts: &[Value]) -> Result<(), String> {
+    fn read_parts(&mut self, parts: &[Value], takes_images: bool) -> Result<(), String> {
         for part in parts {
             let (target, text) = match part["type"].as_str().unwrap_or("text") {
                 "text" | "input_text" | "output_text" | "refusal" => {
                     (&mut self.text, part.as_str().or(first_text(part, &["text", "refusal"])))
                 }
                 "thinking" | "reasoning" => (&mut self.reasoning, first_text(part, &["thinking", "text"])),
+                "image_url" if takes_images => {
+                    let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
+                    self.push_image(Image::from_data(url.ok_or(r#"an "image_url" part needs a string "url""#)?)?);
+                    continue;
+                }
+                kind if takes_images => {
+                    return Err(format!(
+                        "only text and image_url are supported; remove the part of type \"{kind:.40}\""
+                    ));
+                }
                 kind => return Err(format!("the model reads only text, so remove the part of type \"{kind:.40}\"")),
             };
             target.push_str(text.ok_or(r#"a part of "content" needs a string "text""#)?);

@@ -10,9 +10,10 @@ use soliton_graph::TokenId;
 use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
 use super::escaping::Escaper;
 use super::fitting::{self, Abilities};
+use super::images::{Fenced, image_part, text_part};
 use super::syntax::{CallStyle, REPLY_TAGS, ThinkStyle};
 use super::{Chat, ChatTemplate, Tokenizer};
-use crate::Result;
+use crate::{Image, Marks, Result};
 
 /// From least to most.
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
@@ -118,6 +119,7 @@ impl Dialect {
 
     /// As [`Self::chat`], but it frees each part of the conversation as it goes.
     pub fn chat_owned(&self, conversation: Conversation) -> Result<Chat> {
+        assert!(!conversation.has_images(), "images need their marks");
         let Conversation { mut messages, tools, thinking, kwargs } = conversation;
         let mut tools: Vec<Value> = tools.into_iter().map(Tool::into_json).collect();
         match self.style {
@@ -140,6 +142,19 @@ impl Dialect {
             thinking,
             kwargs: kwargs.into_iter().map(|(name, value)| (name, self.escaper.value(&value))).collect(),
         })
+    }
+
+    /// As [`Self::chat_owned`], for a conversation whose images have been [checked](Conversation::check_images). They
+    /// come back in the order of their placeholders.
+    pub fn chat_with_images(&self, mut conversation: Conversation, marks: Marks) -> Result<(Chat, Vec<Image>)> {
+        let fenced = Fenced::take(&mut conversation.messages);
+        let mut chat = self.chat_owned(conversation)?;
+        let trial = Trial::new(&self.template);
+        let from_user = trial.takes_parts(vec![user("")], marks);
+        let from_tool = trial.takes_parts(vec![user("a"), calling("", &["offered"]), result("")], marks);
+        let takes_parts = |role: &Value| if role == "tool" { from_tool } else { from_user };
+        let images = chat.messages.iter_mut().flat_map(|message| fenced.place(message, marks, takes_parts)).collect();
+        Ok((chat, images))
     }
 
     /// The assistant's `text`, marked so that it can be appended to a rendering.
@@ -224,6 +239,14 @@ impl<'a> Trial<'a> {
             empty_replies: shows(&[user("a"), Message::new(Role::Assistant, ""), user(PROBE)], &[]),
             keywords_as_parameters: !shows_parameter("a") || fitting::KEYWORDS.into_iter().all(shows_parameter),
         }
+    }
+
+    /// Whether the last of `messages` may be a list of texts and images.
+    fn takes_parts(&self, messages: Vec<Message>, marks: Marks) -> bool {
+        let mut messages: Vec<_> = to_json(messages).collect();
+        messages.last_mut().expect("a trial has a message")["content"] = json!([text_part(PROBE), image_part()]);
+        let text = self.template.render(&Chat { messages, ..Chat::default() }).unwrap_or_default();
+        text.contains(PROBE) && text.matches(marks.placeholder).count() == 1
     }
 
     fn takes_effort(&self, effort: &str) -> bool {

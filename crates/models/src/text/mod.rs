@@ -8,6 +8,7 @@ mod encoder;
 mod escaping;
 mod fitting;
 mod framed;
+mod images;
 mod infill;
 mod jinja;
 mod pieces;

@@ -26,7 +26,9 @@ const ONE_CHECKPOINT: &str = "check that config.json and the weights are from on
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 /// The parts of a multimodal checkpoint that the text model does not need: images, sound and multi-token prediction.
-const IDLE: [&str; 8] = [
+const IDLE: [&str; 10] = [
+    "model.vision_model.",
+    "model.connector.",
     "model.visual.",
     "model.vision_tower.",
     "model.vision_embedder.",
@@ -37,7 +39,8 @@ const IDLE: [&str; 8] = [
     "model.mtp.",
 ];
 /// Where multimodal checkpoints keep the text model, with what it is called alone. The first match counts.
-const TEXT_SCOPES: [(&str, &str); 3] = [
+const TEXT_SCOPES: [(&str, &str); 4] = [
+    ("model.text_model.", "model."),
     ("model.language_model.lm_head.", "lm_head."),
     ("model.language_model.model.", "model."),
     ("model.language_model.", "model."),
@@ -87,6 +90,8 @@ type Rename<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The headers of weight files that are not here, each with the file's name.
 pub type Headers = [(PathBuf, Metadata)];
+
+type Plain = (String, Format, Vec<usize>, Region);
 
 /// A tensor with its name.
 type Holder<'a> = (&'a String, &'a Stored);
@@ -225,6 +230,15 @@ impl Weights {
     pub fn open_plain(folder: &Path, rename: Rename<'_>) -> Result<Self> {
         let mut weights = Self::empty(folder);
         weights.add_folder(folder, rename).map(|()| weights)
+    }
+
+    /// The name, the format, the shape and the bytes of each of [`Self::open_plain`]'s.
+    pub fn plain_tensors(&self) -> Result<Vec<Plain>> {
+        let plain = |(name, stored): Holder<'_>| {
+            let format = format_of(&stored.file, name, stored.dtype)?;
+            Ok((name.clone(), format, stored.shape.clone(), stored.data[0].clone()))
+        };
+        self.tensors.iter().map(plain).collect()
     }
 
     fn empty(folder: &Path) -> Self {

@@ -14,6 +14,7 @@ mod gguf_refused;
 mod gpt_oss;
 #[cfg(feature = "hub")]
 mod hub;
+mod images;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod mtp;

@@ -26,6 +26,6 @@ pub trait Device: Send {
 pub trait Program: Send {
     fn counters(&self) -> Counters;
 
-    /// Each sample's vector.
+    /// Each sample's vector, or its merged rows end to end.
     fn encode(&mut self, batch: &[&Sample]) -> Result<Vec<Vec<f32>>, Error>;
 }

@@ -1,7 +1,7 @@
 //! An encoder's steps, and what each touches. Kernels must keep to that, and the verifier trusts it.
 
 use soliton_graph::blocks::{Projection, RmsNorm};
-use soliton_graph::encoder::{Nonlinearity, Norm, Pooling, SampleAttention, Table};
+use soliton_graph::encoder::{Axes, Merge, Nonlinearity, Norm, Patching, Pooling, SampleAttention, Table};
 use soliton_graph::{Activation, RotaryId, WeightId};
 
 use crate::View;
@@ -9,7 +9,7 @@ use crate::whole::Touched;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
-    /// Whether it writes a row for each sample, and not for each token.
+    /// Whether it writes a row for each of the samples' results, and not for each token or patch.
     pub pooled: bool,
     pub op: Op,
 }
@@ -46,6 +46,34 @@ pub enum Op {
     /// `x` is the residual, with a row for each token.
     Pool {
         pooling: Pooling,
+        x: View,
+        out: View,
+    },
+    Patches {
+        patching: Patching,
+        out: View,
+    },
+    /// RoPE by each patch's row and column, in place.
+    TurnAxes {
+        x: View,
+        head_dim: usize,
+        rotary: RotaryId,
+        axes: Axes,
+    },
+    /// `out` is `x`, or is in another buffer of the same element.
+    Clamp {
+        x: View,
+        bounds: [f32; 2],
+        out: View,
+    },
+    /// Adds an f32 branch to the residual.
+    Add {
+        x: View,
+        residual: View,
+    },
+    /// `x` is the residual, with a row for each patch.
+    Merge {
+        merge: Merge,
         x: View,
         out: View,
     },
@@ -89,7 +117,7 @@ pub enum Epilogue {
 impl Op {
     pub(super) fn touched(&self) -> Touched {
         let (reads, writes) = match *self {
-            Self::Embed { out, .. } => (vec![], vec![out]),
+            Self::Embed { out, .. } | Self::Patches { out, .. } => (vec![], vec![out]),
             Self::Norm(Normalise { residual, out, .. }) => {
                 (vec![residual], out.into_iter().chain([residual]).collect())
             }
@@ -100,10 +128,11 @@ impl Op {
                     Epilogue::Residual => ([&[x], &outs[..]].concat(), outs),
                 }
             }
-            Self::Heads { x, .. } => (vec![x], vec![x]),
+            Self::Heads { x, .. } | Self::TurnAxes { x, .. } => (vec![x], vec![x]),
             Self::Attend { qkv, out, .. } => (qkv.into(), vec![out]),
             Self::Glu { gate, up, out, .. } => (vec![gate, up], vec![out]),
-            Self::Pool { x, out, .. } => (vec![x], vec![out]),
+            Self::Pool { x, out, .. } | Self::Clamp { x, out, .. } | Self::Merge { x, out, .. } => (vec![x], vec![out]),
+            Self::Add { x, residual } => (vec![x, residual], vec![residual]),
         };
         Touched { reads, writes }
     }

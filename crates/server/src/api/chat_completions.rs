@@ -45,7 +45,8 @@ pub fn read(service: &Service, fields: &mut Fields) -> Result<Call<ChatCompletio
 pub(super) fn prompt(service: &Service, fields: &mut Fields, purpose: Purpose) -> Result<(Prompt, HashSet<String>)> {
     let mut request = Request::default();
     for (index, message) in fields.need::<Vec<Value>>("messages")?.into_iter().enumerate() {
-        let message = Message::from_json(&message).map_err(|why| fields.error(&format!("messages[{index}]"), why))?;
+        let message =
+            Message::from_json_with_images(&message).map_err(|why| fields.error(&format!("messages[{index}]"), why))?;
         request.conversation.messages.push(message);
     }
     if fields.get::<Vec<Value>>("functions")?.is_some_and(|functions| !functions.is_empty()) {

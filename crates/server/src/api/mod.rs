@@ -17,7 +17,7 @@ use serde_json::{Map, Value};
 use soliton_models::Placement;
 
 use self::constraint::Constraint;
-use crate::chat::{Format, Prompt, Request, ToolChoice, wants_thinking};
+use crate::chat::{Format, Image, Prompt, Request, ToolChoice, wants_thinking};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, brief, ignore};
 use crate::job::Task;
@@ -116,12 +116,17 @@ fn ignore_hosted(request: &mut Request, kind: &str, name: Option<&str>) {
 
 /// For a part that the model cannot read. Leaving it out would make the answer wrong.
 fn not_text(part: &Fields, kind: &str) -> ApiError {
-    part.error("type", format_args!("the model reads only text, so remove the part of type {:?}", brief(kind)))
+    part.error("type", format_args!("a part of type {:?} is not supported here; remove it", brief(kind)))
+}
+
+/// A data URL, or base64.
+fn image(holder: &mut Fields, key: &str) -> Result<Image> {
+    Image::from_data(&holder.need::<String>(key)?).map_err(|problem| holder.error(key, problem))
 }
 
 /// For a tool whose results are screenshots.
 fn needs_images(tool: &Fields) -> ApiError {
-    tool.error("type", "the model reads only text, and this tool returns images; remove it")
+    tool.error("type", "this tool for screen images is not supported; declare it as a function with a schema")
 }
 
 /// `object` with the fields of `more`.

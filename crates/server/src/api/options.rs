@@ -93,6 +93,7 @@ impl Options {
         }
         let max_tokens = self.within_listing(length, context)?;
         let tokens: Arc<[TokenId]> = prompt.tokens.as_slice().into();
+        let images: Arc<[_]> = prompt.images.as_slice().into();
         let task = |choice| {
             let sampling = Sampling { seed: self.sampling.seed.wrapping_add(choice as u64), ..self.sampling };
             let request = Request {
@@ -103,7 +104,7 @@ impl Options {
                 guide: prompt.guide(),
                 ..Request::new(sampling, self.stops.clone(), max_tokens)
             };
-            Task { prompt: tokens.clone(), request, parser: prompt.parser(), score: self.score }
+            Task { prompt: tokens.clone(), images: images.clone(), request, parser: prompt.parser(), score: self.score }
         };
         Ok((0..self.n).map(task).collect())
     }

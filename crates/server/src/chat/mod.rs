@@ -22,8 +22,11 @@ use std::{fmt, mem};
 use serde_json::Value;
 use soliton_engine::Guide;
 use soliton_graph::TokenId;
-use soliton_models::{CallStyle, Checkpoint, Detokenizer, Dialect, Infill, StopFilter, ThinkStyle, Tokenizer};
-pub use soliton_models::{Conversation, Message, Role, Tool, ToolCall};
+use soliton_graph::encoder::Shown;
+use soliton_models::{
+    CallStyle, Checkpoint, Detokenizer, Dialect, Infill, Marks, StopFilter, ThinkStyle, Tokenizer, Vision,
+};
+pub use soliton_models::{Conversation, Image, Message, Role, Tool, ToolCall};
 
 use calls::Tools;
 pub(crate) use calls::is_json;
@@ -90,12 +93,14 @@ pub struct Chatter {
     /// A model with no template still completes raw text.
     dialect: Result<Dialect, Refusal>,
     infill: Option<Infill>,
+    vision: Vision,
 }
 
 pub struct Prompt {
     pub tokens: Vec<TokenId>,
     /// The offsets in `tokens` that follow the end of a turn.
     pub marks: Vec<usize>,
+    pub images: Vec<Shown>,
     vocabulary: Arc<Vocabulary>,
     layout: Layout,
     stop: StopFilter,
@@ -120,7 +125,12 @@ impl Chatter {
         });
         let size = checkpoint.graph.vocab();
         let vocabulary = Vocabulary::new(tokenizer.clone(), &checkpoint.end_tokens, size, dialect.as_ref().ok());
-        Ok(Self { vocabulary: Arc::new(vocabulary), dialect, infill: Infill::new(tokenizer, size) })
+        Ok(Self {
+            vocabulary: Arc::new(vocabulary),
+            dialect,
+            infill: Infill::new(tokenizer, size),
+            vision: checkpoint.vision.clone(),
+        })
     }
 
     /// Why no conversation can be rendered, if none can.
@@ -159,7 +169,7 @@ impl Chatter {
         let grammars = grammar::for_format(&self.vocabulary, format, Reasoning { start, think, harmony: false })?;
         let (vocabulary, stop) = (self.vocabulary.clone(), StopFilter::new(stop));
         let layout = Layout { start, think, harmony: false, tools: None, verbatim: true };
-        Ok(Prompt { tokens, marks: Vec::new(), vocabulary, layout, stop, grammars })
+        Ok(Prompt { tokens, marks: Vec::new(), images: Vec::new(), vocabulary, layout, stop, grammars })
     }
 
     pub fn chat(&self, request: &Request) -> Result<Prompt, Refusal> {
@@ -176,7 +186,11 @@ impl Chatter {
         let vocabulary = self.vocabulary.clone();
         let dialect = self.dialect.as_ref().map_err(Refusal::clone)?;
         let mut tools = Tools::new(&request, dialect.style())?;
-        let Rendered { text, start, may_reason } = render(dialect, mem::take(&mut request.conversation), &request)?;
+        let conversation = mem::take(&mut request.conversation);
+        let processor = conversation.has_images().then(|| self.vision.open()).transpose().map_err(of_messages)?;
+        conversation.check_images().map_err(of_messages)?;
+        let marks = processor.as_ref().map(|processor| processor.marks());
+        let Rendered { text, images, start, may_reason } = render(dialect, conversation, marks, &request)?;
         if let Err(error) = check(&text) {
             return Ok(Err(error));
         }
@@ -197,21 +211,37 @@ impl Chatter {
             verbatim: request.format != Format::Text,
         };
 
-        let tokens = dialect.tokens(&text).map_err(|error| Refusal::new("messages", error))?;
+        let tokens = dialect.tokens(&text).map_err(of_messages)?;
+        let (tokens, images) = match processor {
+            Some(processor) => processor.expand(self.tokenizer(), &tokens, &images).map_err(of_messages)?,
+            None => (tokens, Vec::new()),
+        };
         let marks = (1..tokens.len()).filter(|&offset| vocabulary.ends.contains(&tokens[offset - 1])).collect();
-        Ok(Ok(Prompt { tokens, marks, vocabulary, layout, stop: StopFilter::new(&request.stop), grammars }))
+        Ok(Ok(Prompt { tokens, marks, images, vocabulary, layout, stop: StopFilter::new(&request.stop), grammars }))
     }
+}
+
+fn of_messages(problem: impl ToString) -> Refusal {
+    Refusal::new("messages", problem)
 }
 
 struct Rendered {
     /// For [`Dialect::tokens`].
     text: String,
+    /// In the order of their placeholders.
+    images: Vec<Image>,
     start: Start,
     /// Whether the model has learnt to, and has not been told otherwise.
     may_reason: bool,
 }
 
-fn render(dialect: &Dialect, mut conversation: Conversation, request: &Request) -> Result<Rendered, Refusal> {
+/// A conversation with images needs their `marks`.
+fn render(
+    dialect: &Dialect,
+    mut conversation: Conversation,
+    marks: Option<Marks>,
+    request: &Request,
+) -> Result<Rendered, Refusal> {
     let continued = |last: &mut Message| request.prefill && last.role == Role::Assistant && last.calls.is_empty();
     let begun = conversation.messages.pop_if(continued).unwrap_or_else(|| Message::new(Role::Assistant, ""));
     let (answering, reasoning) = (!begun.text.is_empty(), dialect.thinks() && !begun.reasoning.is_empty());
@@ -234,15 +264,17 @@ fn render(dialect: &Dialect, mut conversation: Conversation, request: &Request) 
     if let Some(effort) = request.effort.as_deref().or(least_effort) {
         conversation.kwargs.entry("reasoning_effort").or_insert(dialect.effort(effort).into());
     }
-    let text = dialect.chat_owned(conversation).and_then(|mut chat| {
-        chat.add_generation_prompt = !request.bare;
-        dialect.template().render(&chat)
-    });
-    let mut text = text.map_err(|error| Refusal::new("messages", error))?;
+    let (mut chat, images) = match marks {
+        Some(marks) => dialect.chat_with_images(conversation, marks).map_err(of_messages)?,
+        None => (dialect.chat_owned(conversation).map_err(of_messages)?, Vec::new()),
+    };
+    chat.add_generation_prompt = !request.bare;
+    let mut text = dialect.template().render(&chat).map_err(of_messages)?;
+    drop(chat);
     if is_harmony {
         let (thought, answer) = (dialect.assistant_text(&begun.reasoning), dialect.assistant_text(&begun.text));
         let (more, start) = harmony::reply_start(&thought, &answer, thinking == Some(false) && !request.bare);
-        return Ok(Rendered { text: text + &more, start, may_reason: dialect.thinks() });
+        return Ok(Rendered { text: text + &more, images, start, may_reason: dialect.thinks() });
     }
     // After calls that came with text, Gemma's template ends the model's turn and opens no other.
     if dialect.style() == CallStyle::Gemma && !request.bare && text.ends_with("<turn|>\n") {
@@ -269,7 +301,7 @@ fn render(dialect: &Dialect, mut conversation: Conversation, request: &Request) 
         false => Start::Undecided,
     };
     let may_reason = dialect.thinks() && thinking != Some(false);
-    Ok(Rendered { text: text + &dialect.assistant_text(&begun.text), start, may_reason })
+    Ok(Rendered { text: text + &dialect.assistant_text(&begun.text), images, start, may_reason })
 }
 
 impl Prompt {

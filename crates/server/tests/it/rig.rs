@@ -92,7 +92,10 @@ impl Loader for Setup {
     fn start(&self, checkpoint: &Checkpoint) -> Result<Engine, String> {
         let cpu = Cpu::new(soliton_cpu::Options { workers: Some(1), ..Default::default() }).unwrap();
         let settings = Settings { max_batch: self.max_batch, ..Settings::new(self.context, 64) };
-        Ok(Engine::start(cpu, Arc::new(checkpoint.graph.clone()), &*checkpoint.weights, &settings).unwrap())
+        let engine = Engine::start(cpu, Arc::new(checkpoint.graph.clone()), &*checkpoint.weights, &settings).unwrap();
+        let options = || soliton_cpu::Options { workers: Some(1), ..Default::default() };
+        engine.towers().offer(vec![Box::new(move || Ok(Box::new(Cpu::new(options())?)))]);
+        Ok(engine)
     }
 }
 

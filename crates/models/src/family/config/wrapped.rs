@@ -3,7 +3,7 @@
 use super::gpt_oss::QUANTISATION;
 use super::{granite, quantised_format};
 use crate::Result;
-use crate::family::{Family, classes, gemma4, mistral, qwen3_5};
+use crate::family::{Family, classes, gemma4, llama, mistral, qwen3_5};
 use crate::settings::Settings;
 
 struct Wrapper {
@@ -14,7 +14,7 @@ struct Wrapper {
     unwrap: fn(&Settings) -> Result<Settings>,
 }
 
-const WRAPPERS: [Wrapper; 6] = [
+const WRAPPERS: [Wrapper; 8] = [
     Wrapper {
         name: "qwen3_5",
         classes: &["Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"],
@@ -40,6 +40,8 @@ const WRAPPERS: [Wrapper; 6] = [
         classes: &["Mistral3ForConditionalGeneration"],
         unwrap: |whole| text_config(whole, None),
     },
+    Wrapper { name: "idefics3", classes: &["Idefics3ForConditionalGeneration"], unwrap: idefics3 },
+    Wrapper { name: "smolvlm", classes: &["SmolVLMForConditionalGeneration"], unwrap: idefics3 },
     Wrapper { name: "granitemoehybrid", classes: &["GraniteMoeHybridForCausalLM"], unwrap: granite::dense },
 ];
 
@@ -56,6 +58,17 @@ pub fn text_model(settings: Settings) -> Result<Settings> {
         return Err(settings.unsupported("architectures", reason));
     }
     (wrapper.unwrap)(&settings)
+}
+
+/// SmolVLM's text config has the class and the connector's settings of the code that trained it.
+fn idefics3(whole: &Settings) -> Result<Settings> {
+    const STALE: [&str; 4] = ["architectures", "perceiver_config", "pixel_shuffle_factor", "use_resampler"];
+    let mut text = whole.section("text_config")?;
+    text.retain(|key| !STALE.contains(&key));
+    let family = if text.value("model_type").is_some() { Family::of(&text)? } else { &llama::FAMILY };
+    let mut text = text_config(whole, Some(family))?;
+    text.retain(|key| !STALE[1..].contains(&key));
+    Ok(text)
 }
 
 /// With no `family`, the text model names its own, or is Mistral.

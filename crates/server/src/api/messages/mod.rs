@@ -7,7 +7,7 @@ use axum::response::Response;
 use serde_json::json;
 
 use super::options::{Options, stop_strings};
-use super::{Call, Own, Purpose, not_text};
+use super::{Call, Own, Purpose, image, not_text};
 use crate::chat::{Format, Message, Prompt, Request, Role, ToolCall, ToolChoice};
 use crate::error::{Result, json_response};
 use crate::fields::{Fields, TextOrList, ignore};
@@ -98,20 +98,41 @@ fn read_turn(mut turn: Fields, messages: &mut Vec<Message>) -> Result<()> {
                         message.calls.push(ToolCall { id, name, arguments: block.value("input").unwrap_or_default() });
                     }
                     ("tool_result", Role::User) => {
-                        let result = Message::new(Role::Tool, text(&mut block, "content")?);
+                        let mut result = Message::new(Role::Tool, "");
+                        match block.text_or_list("content")? {
+                            TextOrList::Text(text) => result.text = text,
+                            TextOrList::List(blocks) => blocks.into_iter().try_for_each(|it| add(&mut result, it))?,
+                        }
                         messages.push(Message { call_id: block.need("tool_use_id")?, ..result });
                         has_results = true;
                     }
                     (kind @ ("tool_use" | "tool_result"), _) => {
                         return Err(block.error("type", format_args!("a {kind} block cannot have this role")));
                     }
-                    _ => append(&mut message.text, &block_text(block)?),
+                    _ => add(&mut message, block)?,
                 }
             }
         }
     }
-    if !(has_results && message.text.is_empty()) {
+    if !(has_results && message.text.is_empty() && message.images.is_empty()) {
         messages.push(message);
+    }
+    Ok(())
+}
+
+/// Adds a block of text or an image. An image is all that parts the texts beside it.
+fn add(message: &mut Message, mut block: Fields) -> Result<()> {
+    if block.peek("type") == "image" {
+        let mut source = block.object("source")?;
+        message.push_image(match source.need::<String>("type")?.as_str() {
+            "base64" => image(&mut source, "data")?,
+            "url" => image(&mut source, "url")?,
+            _ => return Err(source.error("type", "Soliton keeps no files; send the image as base64")),
+        });
+    } else if message.images.last().is_some_and(|&(offset, _)| offset == message.text.len()) {
+        message.text += &block_text(block)?;
+    } else {
+        append(&mut message.text, &block_text(block)?);
     }
     Ok(())
 }

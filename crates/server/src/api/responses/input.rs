@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::STATELESS;
 use super::builtin::{Builtin, shell_output};
-use crate::api::{custom, ignore_hosted, needs_images, not_text};
+use crate::api::{custom, ignore_hosted, image, needs_images, not_text};
 use crate::chat::{Message, Request, Role, Tool, ToolCall};
 use crate::error::Result;
 use crate::fields::{Fields, TextOrList, brief, ignore};
@@ -101,15 +101,12 @@ impl Input {
             return self.add_call(item, builtin.name().into(), arguments);
         }
         match &*kind {
-            "message" => {
-                let text = text(&mut item, "content")?;
-                match &*item.need::<String>("role")? {
-                    "assistant" => self.assistant().text += &text,
-                    "user" => self.add(Message::new(Role::User, text)),
-                    "system" | "developer" => self.add(Message::new(Role::System, text)),
-                    _ => return Err(item.error("role", "expected user, assistant, system or developer")),
-                }
-            }
+            "message" => match &*item.need::<String>("role")? {
+                "assistant" => self.assistant().text += &text(&mut item, "content")?,
+                "user" => self.add(content(Role::User, &mut item, "content")?),
+                "system" | "developer" => self.add(content(Role::System, &mut item, "content")?),
+                _ => return Err(item.error("role", "expected user, assistant, system or developer")),
+            },
             "reasoning" => {
                 let (content, summary) = (text(&mut item, "content")?, text(&mut item, "summary")?);
                 self.assistant().reasoning += if content.is_empty() { &summary } else { &content };
@@ -123,8 +120,8 @@ impl Input {
                 self.add_call(item, name, arguments)?;
             }
             "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" => {
-                let output = text(&mut item, "output")?;
-                self.add_result(item, output)?;
+                let output = content(Role::Tool, &mut item, "output")?;
+                self.add_output(item, output)?;
             }
             "shell_call_output" => {
                 let output = shell_output(&mut item)?;
@@ -163,10 +160,14 @@ impl Input {
         Ok(())
     }
 
+    fn add_result(&mut self, item: Fields, text: String) -> Result<()> {
+        self.add_output(item, Message::new(Role::Tool, text))
+    }
+
     /// The output of `local_shell` names its call by `id`.
-    fn add_result(&mut self, mut item: Fields, text: String) -> Result<()> {
+    fn add_output(&mut self, mut item: Fields, output: Message) -> Result<()> {
         let call_id = item.get("call_id")?.or(item.get("id")?).ok_or_else(|| item.missing("call_id"))?;
-        self.add(Message { call_id, ..Message::new(Role::Tool, text) });
+        self.add(Message { call_id, ..output });
         Ok(())
     }
 
@@ -189,15 +190,30 @@ fn name_of(tool: &mut Fields) -> Result<String> {
     Ok(name)
 }
 
+/// A string, or parts of text and images.
+fn content(role: Role, item: &mut Fields, key: &str) -> Result<Message> {
+    let parts = match item.text_or_list(key)? {
+        TextOrList::Text(text) => return Ok(Message::new(role, text)),
+        TextOrList::List(parts) => parts,
+    };
+    let mut message = Message::new(role, "");
+    for mut part in parts {
+        match part.get::<String>("type")?.as_deref().unwrap_or("text") {
+            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+                message.text += &part.need::<String>("text")?;
+            }
+            "refusal" => message.text += &part.need::<String>("refusal")?,
+            "input_image" if !part.peek("file_id").is_null() => {
+                return Err(part.error("file_id", "Soliton keeps no files; send a data URL as `image_url`"));
+            }
+            "input_image" if role != Role::Assistant => message.push_image(image(&mut part, "image_url")?),
+            kind => return Err(not_text(&part, kind)),
+        }
+    }
+    Ok(message)
+}
+
 /// A string, or parts of text.
 fn text(item: &mut Fields, key: &str) -> Result<String> {
-    let part_text = |mut part: Fields| match part.get::<String>("type")?.as_deref().unwrap_or("text") {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.need::<String>("text"),
-        "refusal" => part.need("refusal"),
-        kind => Err(not_text(&part, kind)),
-    };
-    match item.text_or_list(key)? {
-        TextOrList::Text(text) => Ok(text),
-        TextOrList::List(parts) => parts.into_iter().map(part_text).collect(),
-    }
+    content(Role::Assistant, item, key).map(|message| message.text)
 }

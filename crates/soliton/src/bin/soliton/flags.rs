@@ -55,6 +55,9 @@ pub struct ModelFlags {
     /// A Jinja file to use in place of the checkpoint's chat template
     #[arg(long, value_name = "FILE", help_heading = "Model")]
     chat_template: Option<PathBuf>,
+    /// Scale each image down to at most this many tokens [default: as the model's processor does]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = "Model")]
+    image_tokens: Option<usize>,
     /// Quantise while loading: q8_0, q4_0 or q4_k_m
     #[arg(long, help_heading = "Model")]
     quant: Option<Quant>,
@@ -188,6 +191,7 @@ impl ModelFlags {
         let builder = self.device.builder(&self.model).on_progress(move |progress| bar.show(progress));
         let builder = with(self.split.apply(builder), self.context, ModelBuilder::context);
         let builder = with(builder, self.chunk, ModelBuilder::chunk);
+        let builder = with(builder, self.image_tokens, ModelBuilder::image_tokens);
         let builder = with(builder, self.gpu_memory, ModelBuilder::gpu_memory);
         let builder = with(builder, self.prefix_cache, ModelBuilder::prefix_cache);
         let builder = with(builder, self.speculate, ModelBuilder::speculate);

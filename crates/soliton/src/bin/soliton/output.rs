@@ -78,6 +78,8 @@ pub fn stats(engine: &Engine, stats: Stats) -> Value {
         "plans_built": stats.plans_built,
         "launches": stats.launches,
         "cached_tokens": stats.cached_tokens,
+        "encoded_images": engine.towers().stats().images,
+        "last_image_seconds": engine.towers().stats().latest.as_secs_f64(),
         "guessed_tokens": stats.guessed_tokens,
         "accepted_tokens": stats.accepted_tokens,
         "helper_jobs": stats.helper_jobs,

@@ -1,13 +1,14 @@
 //! `soliton run`.
 
 use std::io::{self, IsTerminal};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 use soliton::{Chat, FinishReason, GenerateOptions, Generation, Model, internal};
+use soliton_models::Image;
 
 use crate::flags::{ModelFlags, SamplingFlags, Switch, with};
 use crate::schema::{self, Question};
@@ -23,6 +24,9 @@ pub struct Args {
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "think", "chat_template"], help_heading = "Reply")]
     raw: bool,
+    /// Show the model a PNG, JPEG, WebP or GIF file before the prompt; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "raw", help_heading = "Reply")]
+    image: Vec<PathBuf>,
     /// A system message
     #[arg(long, value_name = "TEXT", help_heading = "Reply")]
     system: Option<String>,
@@ -58,6 +62,9 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     );
     ensure!(prompt.as_deref() != Some(""), "the prompt is empty; give one as an argument or through a pipe");
 
+    let images = args.image.iter().map(|path| Image::open(path)).collect::<Result<Vec<_>, _>>();
+    let images = images.map_err(|problem| anyhow!(problem))?;
+
     let stops = args.stop.iter().fold(GenerateOptions::new().ignore_eos(args.ignore_eos), GenerateOptions::stop);
     let settings = chat::Settings::new(stops, args.sampling.clone(), args.max_tokens, args.model.think);
     let opening = with(settings.opening(), args.system.as_ref(), Chat::system);
@@ -65,19 +72,22 @@ pub fn main(args: &Args, json: bool) -> Result<()> {
     let model = internal::with_draft_tokens(args.model.builder(), args.draft_tokens.map(usize::from)).load()?;
     trace::record(internal::engine(&model), args.model.trace.as_deref(), || match (prompt, format) {
         (Some(prompt), Some(format)) => {
-            schema::reply(&model, &question(args, &prompt), format, &settings.options(), json)
+            schema::reply(&model, &question(args, &prompt, &images), format, &settings.options(), json)
         }
-        (Some(prompt), None) => once(&model, &prompt, (!args.raw).then_some(opening), &settings.options(), json),
-        (None, _) => chat::main(&model, args.system.clone(), settings, !args.no_history),
+        (Some(prompt), None) => {
+            let chat = (!args.raw).then(|| chat::showing(opening, &images, &prompt));
+            once(&model, &prompt, chat, &settings.options(), json)
+        }
+        (None, _) => chat::main(&model, args.system.clone(), images, settings, !args.no_history),
     })
 }
 
-fn question<'a>(args: &'a Args, prompt: &'a str) -> Question<'a> {
+fn question<'a>(args: &'a Args, prompt: &'a str, images: &'a [Image]) -> Question<'a> {
     let thinking = args.model.think.map(|think| think == Switch::On);
     if args.raw {
         Question::Raw(prompt)
     } else {
-        Question::Chat { system: args.system.as_deref(), user: prompt, thinking }
+        Question::Chat { system: args.system.as_deref(), images, user: prompt, thinking }
     }
 }
 
@@ -96,10 +106,10 @@ fn piped_prompt(args: &Args) -> Result<String> {
     Ok(prompt)
 }
 
-fn once(model: &Model, prompt: &str, opening: Option<Chat>, options: &GenerateOptions, json: bool) -> Result<()> {
+fn once(model: &Model, prompt: &str, chat: Option<Chat>, options: &GenerateOptions, json: bool) -> Result<()> {
     let mut sequence = model.sequence();
-    match opening {
-        Some(chat) => sequence.set_chat(&chat.user(prompt))?,
+    match chat {
+        Some(chat) => sequence.set_chat(&chat)?,
         None => sequence.append_text(prompt)?,
     }
     let prompt_tokens = sequence.tokens();

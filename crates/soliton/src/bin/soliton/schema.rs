@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use soliton::{GenerateOptions, Model, internal};
 use soliton_engine::{Finish, Request};
 use soliton_models::Placement;
-use soliton_server::chat::{self, Chatter, Conversation, Event, Format, Message, Role};
+use soliton_server::chat::{self, Chatter, Conversation, Event, Format, Image, Message, Role};
 
 use crate::{input, output};
 
 pub enum Question<'a> {
     Raw(&'a str),
-    Chat { system: Option<&'a str>, user: &'a str, thinking: Option<bool> },
+    Chat { system: Option<&'a str>, images: &'a [Image], user: &'a str, thinking: Option<bool> },
 }
 
 /// `given` is the schema itself, or its file.
@@ -34,11 +34,12 @@ pub fn read(given: &str) -> Result<Format> {
 fn prompt(model: &Model, chatter: &Chatter, question: &Question<'_>, format: Format) -> Result<chat::Prompt> {
     let prompt = match *question {
         Question::Raw(text) => chatter.raw(chatter.tokenizer().encode(text, Placement::Start)?, &[], &format),
-        Question::Chat { system, user, thinking } => {
+        Question::Chat { system, images, user, thinking } => {
             // Its advice is for this command, and the server's is not.
             internal::checkpoint(model).chat_template()?;
             let system = system.map(|text| Message::new(Role::System, text));
-            let messages = system.into_iter().chain([Message::new(Role::User, user)]).collect();
+            let images = images.iter().map(|image| (0, image.clone())).collect();
+            let messages = system.into_iter().chain([Message { images, ..Message::new(Role::User, user) }]).collect();
             let conversation = Conversation { messages, thinking, ..Default::default() };
             chatter.chat(&chat::Request { conversation, format, ..Default::default() })
         }
@@ -83,7 +84,10 @@ pub fn reply(
         anyhow::Ok(())
     };
     let (mut parser, mut made, mut is_whole) = (prompt.parser(), Vec::new(), false);
-    let mut generation = engine.generate(&prompt.tokens, request)?;
+    // A prompt that is too long is refused before its images are encoded.
+    let images = if prompt.tokens.len() > model.context() { &[][..] } else { &prompt.images };
+    let pictures = engine.towers().pictures(images, &|| true)?;
+    let mut generation = engine.generate_with_pictures(&prompt.tokens, &pictures, request)?;
     while let Some(next) = generation.next().transpose()? {
         is_whole = generation.finish() == Some(Finish::StopToken);
         if !is_whole {

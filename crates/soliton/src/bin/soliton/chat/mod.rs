@@ -7,17 +7,20 @@ mod transcript;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Result, bail, ensure};
-use soliton::{Canceller, ErrorKind, Model, Sequence};
+use anyhow::{Result, anyhow, bail, ensure};
+use soliton::{Canceller, ErrorKind, Model, Sequence, internal};
+use soliton_models::{Image, Vision};
 
 use self::prompt::Prompt;
 pub use self::settings::Settings;
-use self::transcript::{Role, Transcript};
+pub use self::transcript::showing;
+use self::transcript::{Transcript, Turn};
 use crate::{output, platform, run};
 
 const HELP: &str = "\
 /system [TEXT]     Show or set the system message; `/system none` removes it
 /set [NAME VALUE]  Show the settings or change one; `/set NAME default` resets it
+/image FILE        Show an image with your next message; `/image none` takes those back
 /save FILE         Write the conversation, as JSON
 /load FILE         Go on from a saved conversation, or one that the chat page exported
 /clear             Start again, with the same system message and settings
@@ -28,6 +31,9 @@ struct Session {
     /// One sequence serves every turn, so only what a turn changes is computed.
     sequence: Sequence,
     transcript: Transcript,
+    vision: Vision,
+    /// For the next message.
+    images: Vec<Image>,
     settings: Settings,
     prompt: Prompt,
     reply: Arc<Mutex<Option<Canceller>>>,
@@ -35,17 +41,29 @@ struct Session {
     saved: Option<PathBuf>,
 }
 
-pub fn main(model: &Model, system: Option<String>, settings: Settings, history: bool) -> Result<()> {
+pub fn main(
+    model: &Model,
+    system: Option<String>,
+    images: Vec<Image>,
+    settings: Settings,
+    history: bool,
+) -> Result<()> {
     let (mut sequence, transcript) = (model.sequence(), Transcript { system, turns: Vec::new() });
     // A missing or unwilling template is reported before anything is typed.
     sequence.set_chat(&transcript.chat(settings.opening()).user(""))?;
+
+    let vision = internal::checkpoint(model).vision.clone();
+    if !images.is_empty() {
+        vision.open()?;
+    }
 
     let reply = Arc::new(Mutex::new(None::<Canceller>));
     let interrupted = Arc::clone(&reply);
     platform::on_interrupt(move || {
         interrupted.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(Canceller::cancel)
     })?;
-    let mut session = Session { sequence, transcript, settings, prompt: Prompt::open(history)?, reply, saved: None };
+    let mut session =
+        Session { sequence, transcript, vision, images, settings, prompt: Prompt::open(history)?, reply, saved: None };
     tracing::info!("Ctrl-C stops a reply, /help lists the commands, and Ctrl-D or /exit leaves.");
 
     while let Some(line) = session.prompt.read()? {
@@ -71,11 +89,12 @@ fn command(line: &str) -> Option<(&str, &str)> {
 
 impl Session {
     fn ask(&mut self, line: String) -> Result<()> {
-        let chat = self.transcript.chat(self.settings.opening()).user(&line);
+        let chat = showing(self.transcript.chat(self.settings.opening()), &self.images, &line);
         match self.sequence.set_chat(&chat).and_then(|()| self.sequence.generate(&self.settings.options())) {
             Ok(generation) => {
                 *self.reply.lock().unwrap_or_else(PoisonError::into_inner) = Some(generation.canceller());
-                self.transcript.turns.extend([(Role::User, line), (Role::Assistant, run::stream(generation)?)]);
+                let asked = Turn::User(std::mem::take(&mut self.images), line);
+                self.transcript.turns.extend([asked, Turn::Assistant(run::stream(generation)?)]);
             }
             Err(error) if error.kind() == ErrorKind::ContextExceeded => {
                 tracing::error!("{error}, or type /clear to start again");
@@ -93,6 +112,7 @@ impl Session {
             ("help" | "?", _) => HELP.into(),
             ("clear", "") => {
                 self.transcript.turns.clear();
+                self.images.clear();
                 self.saved = None;
                 "The conversation is cleared.".into()
             }
@@ -108,6 +128,18 @@ impl Session {
             }
             ("set", "") => self.settings.to_string(),
             ("set", change) => self.settings.set(change)?,
+            ("image", "") => bail!("/image needs a file, as in `/image photo.jpg`"),
+            ("image", "none") => {
+                self.images.clear();
+                "Your next message has no image.".into()
+            }
+            ("image", file) => {
+                self.vision.open()?;
+                let image = Image::open(&path(file)).map_err(|problem| anyhow!(problem))?;
+                let [height, width] = image.size();
+                self.images.push(image);
+                format!("The image of {width} by {height} goes with your next message.")
+            }
             ("save" | "load", "") => bail!("/{name} needs a file, as in `/{name} chat.json`"),
             ("save", file) => self.save(path(file))?,
             ("load", file) => {
