@@ -19,13 +19,13 @@ UP = "\x1b[A"
 
 
 @contextmanager
-def chat(home: Path, *flags: str) -> Iterator[Callable[[str], str]]:
+def chat(home: Path, *flags: str, run: list[str | Path] = RUN) -> Iterator[Callable[[str], str]]:
     """Gives a function that types a line, and returns what is printed before the next prompt."""
     ours, theirs = pty.openpty()
     env = {**os.environ, "HOME": str(home), "XDG_STATE_HOME": "", "TERM": "xterm"}
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     process = subprocess.Popen(
-        [*RUN, "--max-tokens", "4", *flags], cwd=home, env=env, start_new_session=True, **streams
+        [*run, "--max-tokens", "4", *flags], cwd=home, env=env, start_new_session=True, **streams
     )
     os.close(theirs)
 
@@ -128,3 +128,22 @@ def test_history_is_private_and_shared_by_chats_unless_it_is_off(tmp_path: Path)
     assert history.read_text() == kept
     with chat(tmp_path) as enter:
         assert enter(UP * 3) == "seed is now 2."
+
+
+def test_an_image_goes_with_the_next_message_and_is_saved_with_it(tmp_path: Path) -> None:
+    picture = FIXTURES / "images/0.png"
+    run = [*RUN[:2], FIXTURES / "images/qwen3_5", *RUN[3:]]
+    with chat(tmp_path, run=run) as enter:
+        assert "give the path of an image" in enter("/image absent.png")
+        assert "53 by 37" in enter(f"/image '{picture}'")
+        enter("What is this?")
+        enter("/save first.json")
+        enter("Go on.")
+        enter("/save whole.json")
+    with chat(tmp_path, run=run) as enter:
+        assert "> [image] What is this?" in enter("/load first.json")
+        enter("Go on.")
+        enter("/save again.json")
+    whole = json.loads((tmp_path / "whole.json").read_text())["messages"]
+    assert [part["type"] for part in whole[0]["content"]] == ["image_url", "text"] and whole[2]["content"] == "Go on."
+    assert saved(tmp_path / "again.json") == saved(tmp_path / "whole.json")

@@ -135,6 +135,7 @@ impl Engine {
             fit,
             placement,
             next_sequence,
+            towers: Default::default(),
             owner,
         })))
     }

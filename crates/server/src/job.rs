@@ -97,15 +97,16 @@ impl Job {
         // A request for one sequence only waits its turn behind a swap.
         let several = tasks.len() > 1 || tasks.iter().any(|task| task.score);
         let _weights = several.then_some(self.service.host.keep_weights().await);
-        let pictures = self.pictures(&engine, &tasks).await?;
+        let images = tasks.first().map(|task| task.images.clone()).unwrap_or_default();
+        let pictures = self.pictures(&engine, images).await?;
         let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, index, task, &pictures));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
 
-    async fn pictures(&self, engine: &Engine, tasks: &[Task]) -> Result<Vec<Placed>> {
-        let Some(images) = tasks.first().map(|task| task.images.clone()).filter(|images| !images.is_empty()) else {
+    async fn pictures(&self, engine: &Engine, images: Arc<[Shown]>) -> Result<Vec<Placed>> {
+        if images.is_empty() {
             return Ok(Vec::new());
-        };
+        }
         let (engine, events) = (engine.clone(), self.events.clone());
         let pictures = blocking(move || Ok(engine.towers().pictures(&images, &|| !events.is_closed()))).await?;
         pictures.map_err(|error| self.service.host.failed(error))

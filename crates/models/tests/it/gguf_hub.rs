@@ -206,6 +206,32 @@ fn one_mtp_file_comes_with_a_model_that_lacks_the_layer_and_goes_with_the_last()
 }
 
 #[test]
+fn one_mmproj_file_comes_with_a_model_that_can_see_and_goes_with_the_last() {
+    let mock = start();
+    mock.state().files.clear();
+    for (name, file) in [
+        ("t-Q4_K_M.gguf", "qwen35"),
+        ("t-Q8_0.gguf", "qwen3"),
+        ("mmproj-t-Q8_0.gguf", "../images/mmproj-qwen3_5-q8_0"),
+        ("mmproj-t-BF16.gguf", "../images/mmproj-qwen3_5-bf16"),
+    ] {
+        mock.state().files.insert(name.into(), Gguf::of(file).bytes());
+    }
+    let fetched = |tag| {
+        let sees = open(&resolve(&mock.hub, tag).unwrap()).unwrap().vision.open().is_ok();
+        let mut files: Vec<_> = mock.downloads().into_iter().map(|(file, _)| file).collect();
+        files.dedup();
+        (sees, files.join(" "))
+    };
+    assert_eq!(fetched(":Q8_0"), (false, "t-Q8_0.gguf".into()));
+    assert_eq!(fetched(":Q4_K_M"), (true, "t-Q4_K_M.gguf mmproj-t-BF16.gguf".into()));
+    for tag in [":Q4_K_M", ":Q8_0"] {
+        mock.hub.remove(&format!("{ID}{tag}")).unwrap();
+    }
+    assert!(listed(&mock).is_empty());
+}
+
+#[test]
 fn the_advice_for_a_damaged_quant_removes_that_one_alone() {
     let mock = start();
     let [single, split] = [":Q4_K_M", ":Q8_0"].map(|tag| resolve(&mock.hub, tag).unwrap());

@@ -3,6 +3,7 @@
 mod agents;
 mod client_tools;
 mod encoders;
+mod images;
 mod infill;
 mod protocol;
 mod rig;

@@ -24,6 +24,7 @@ mod changes;
 mod commands;
 mod encoders;
 mod help;
+mod images;
 mod library;
 #[allow(dead_code)]
 #[path = "../../../models/tests/it/mock_hub.rs"]
