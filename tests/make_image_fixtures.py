@@ -135,9 +135,12 @@ def qwen3_5(experts: bool) -> tuple[Json, Any]:
     processor = hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(), chat_template=chat)
     mixture = {"model_type": "qwen3_5_moe_text", **QWEN_EXPERTS, "shared_expert_intermediate_size": 32}
     vision = {"hidden_size": 32, "intermediate_size": 40, "depth": 2, "num_heads": 2, "patch_size": 4}
+    # Every pair turns, and quickly, so that a wrong position shows.
+    rope = {"rope_type": "default", "rope_theta": 10.0, "partial_rotary_factor": 1.0, "mrope_section": [7, 5, 4]}
+    text = {**TWO_LAYERS, "vocab_size": VOCAB, "rope_parameters": rope, **(mixture if experts else {})}
     config = {
         "model_type": "qwen3_5_moe" if experts else "qwen3_5",
-        "text_config": hybrid(2, 1, 16, 16, **TWO_LAYERS, vocab_size=VOCAB, **(mixture if experts else {})),
+        "text_config": hybrid(2, 1, 16, 16, **text),
         "vision_config": {**vision, "out_hidden_size": 32, "num_position_embeddings": 25},
         "vision_start_token_id": processor.vision_start_token_id,
         "vision_end_token_id": processor.vision_end_token_id,
@@ -179,6 +182,8 @@ def write_model(folder: Path, config: Json, processor: Any) -> None:
             weight.uniform_(0.5, 1.5).mul_(-1 if name.endswith("_min") else 1)
         elif name.endswith(("std_bias", "std_scale")):
             weight.uniform_(0.5, 2.0)
+        elif name.endswith("q_norm.weight") and config["model_type"].startswith("qwen"):
+            weight.add_(1.0)  # sharper attention
         elif "position_embedding" in name or "pos_embed" in name:
             weight.normal_(std=0.5)
     model.generation_config.do_sample = False

@@ -80,7 +80,8 @@ DEVICE void merge_rows(const MergeRows& p) {
   if (!p.extent.locate(row, column)) return;
   const u32 first = row * p.count + column / p.width;
   Run<PIECE> x = {};
-  for (u32 patch = 0; patch < p.summed; patch++) x += Run<PIECE>::load(p.residual.row(first + patch) + column % p.width);
+  for (u32 patch = 0; patch < p.summed; patch++)
+    x += Run<PIECE>::load(p.residual.row(first + patch) + column % p.width);
 #pragma unroll
   for (u32 i = 0; i < PIECE; i++) {
     x.at[i] *= p.factor;

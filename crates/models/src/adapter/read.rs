@@ -177,7 +177,7 @@ fn find_files(folder: &Path) -> Result<()> {
 
 /// By the module's name in the text model. Those that text does not need are left out.
 fn by_module<'a>(path: &Path, file: &SafeTensors<'a>) -> Result<BTreeMap<String, Saved<'a>>> {
-    let mut modules = BTreeMap::<String, Saved<'a>>::new();
+    let (mut modules, mut skipped) = (BTreeMap::<String, Saved<'a>>::new(), None);
     for (name, view) in BTreeMap::from_iter(file.iter()) {
         let unsupported = || {
             let problem = format!("holds {name}, but only LoRA's factors and tokens' rows are supported");
@@ -187,7 +187,10 @@ fn by_module<'a>(path: &Path, file: &SafeTensors<'a>) -> Result<BTreeMap<String,
         let plain = plain.trim_end_matches('.');
         let mut ends = FACTORS.into_iter().chain(TABLE_FACTORS).chain([TOKEN_ROWS]).chain(WHOLE);
         let (module, end) = ends.find_map(|end| Some((plain.strip_suffix(end)?, end))).ok_or_else(unsupported)?;
-        let Some(slot) = weights::text_name(&format!("{module}.weight")) else { continue };
+        let Some(slot) = weights::text_name(&format!("{module}.weight")) else {
+            skipped.get_or_insert(module.to_owned());
+            continue;
+        };
         let key = slot.trim_end_matches(".weight");
         let saved = modules.entry(key.into()).or_insert_with(|| Saved { name: module.into(), ..Saved::default() });
         let factors = if key == TABLE { TABLE_FACTORS } else { FACTORS };
@@ -199,6 +202,9 @@ fn by_module<'a>(path: &Path, file: &SafeTensors<'a>) -> Result<BTreeMap<String,
             None => return Err(unsupported()),
         };
         *place = Some(view);
+    }
+    if let Some(module) = skipped {
+        tracing::warn!("{}: factors outside the language model, such as {module}'s, are skipped", path.display());
     }
     Ok(modules)
 }

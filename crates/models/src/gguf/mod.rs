@@ -18,6 +18,6 @@ mod weights;
 pub mod writer;
 
 pub use header::Header;
-pub use read::{Model, map_parts};
 #[cfg(feature = "hub")]
-pub use read::{check, family_name};
+pub use read::check;
+pub use read::{Model, map_parts};

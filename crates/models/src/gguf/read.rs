@@ -71,11 +71,6 @@ pub fn check(headers: &[Header]) -> Result<()> {
     generation::sampling(&config::generation(metadata), model.family.name).map(drop)
 }
 
-#[cfg(feature = "hub")]
-pub fn family_name(path: &Path) -> Result<&'static str> {
-    Ok(Outline::of(&map_parts(path)?.1)?.config.family.name)
-}
-
 pub fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
     let map = |path: &Path| {
         let file = Region::map(path)?;

@@ -9,7 +9,7 @@ use super::id::ModelId;
 use super::quant::{self, Quant};
 use super::ranges::Ranges;
 use crate::gguf::{self, Header};
-use crate::vision::{self, mmproj};
+use crate::vision::mmproj;
 use crate::{Error, Progress, Result};
 
 /// Returns the path of the first part.
@@ -36,7 +36,7 @@ pub fn pull(
         tracing::warn!("{id} runs without its MTP layer until it is pulled again: {error}");
     }
     if let Some(file) = mmproj::choose(&quant.first, listing.files().filter(|file| quant::is_safe(file)))
-        && vision::may_have_tower(gguf::family_name(&folder.join(&quant.first))?)
+        && mmproj::is_of_use(&folder.join(&quant.first))?
         && let Err(error) = download::fetch(client, repository, commit, file, progress)
     {
         tracing::warn!("{id} reads only text until it is pulled again: {error}");

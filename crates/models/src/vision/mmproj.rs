@@ -49,6 +49,14 @@ pub fn choose<'a>(model: &str, files: impl IntoIterator<Item = &'a str>) -> Opti
     files.into_iter().filter(|file| is_one(file)).map(rank).min().map(|(.., file)| file)
 }
 
+/// Whether the model at this path has the placeholder of a tower that Soliton can run.
+#[cfg(feature = "hub")]
+pub fn is_of_use(model: &Path) -> Result<bool> {
+    let (_, headers) = crate::gguf::map_parts(model)?;
+    let tokens = headers[0].metadata.value(crate::gguf::vocabulary::TOKENS).and_then(|tokens| tokens.as_array());
+    Ok(tokens.into_iter().flatten().any(|token| FAMILIES.iter().any(|family| token == family.marks.placeholder)))
+}
+
 /// The file for the model at this path.
 pub fn find(model: &Path) -> Option<PathBuf> {
     let nearby = mtp::nearby(model);

@@ -51,7 +51,7 @@ pub struct Processor {
 }
 
 /// Whether a model of this family may have a tower in an `mmproj` file.
-pub(crate) fn may_have_tower(language_model: &str) -> bool {
+fn may_have_tower(language_model: &str) -> bool {
     FAMILIES.iter().any(|family| family.language_models.contains(&language_model))
 }
 

@@ -209,13 +209,16 @@ fn one_mtp_file_comes_with_a_model_that_lacks_the_layer_and_goes_with_the_last()
 fn one_mmproj_file_comes_with_a_model_that_can_see_and_goes_with_the_last() {
     let mock = start();
     mock.state().files.clear();
+    let seeing = Gguf::of("qwen35").set("tokenizer.ggml.tokens", Raw::list(&["a", "<|image_pad|>"]));
+    let mut seeing = seeing.set("tokenizer.ggml.token_type", Raw::list(&[1, 3]));
+    seeing.keys.retain(|(key, _)| !key.ends_with("_token_id"));
     for (name, file) in [
-        ("t-Q4_K_M.gguf", "qwen35"),
-        ("t-Q8_0.gguf", "qwen3"),
-        ("mmproj-t-Q8_0.gguf", "../images/mmproj-qwen3_5-q8_0"),
-        ("mmproj-t-BF16.gguf", "../images/mmproj-qwen3_5-bf16"),
+        ("t-Q4_K_M.gguf", seeing.set("tokenizer.ggml.merges", Raw::array(8, 0, &[]))),
+        ("t-Q8_0.gguf", Gguf::of("qwen3")),
+        ("mmproj-t-Q8_0.gguf", Gguf::of("../images/mmproj-qwen3_5-q8_0")),
+        ("mmproj-t-BF16.gguf", Gguf::of("../images/mmproj-qwen3_5-bf16")),
     ] {
-        mock.state().files.insert(name.into(), Gguf::of(file).bytes());
+        mock.state().files.insert(name.into(), file.bytes());
     }
     let fetched = |tag| {
         let sees = open(&resolve(&mock.hub, tag).unwrap()).unwrap().vision.open().is_ok();

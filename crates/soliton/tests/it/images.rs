@@ -32,14 +32,12 @@ fn each_vision_family_continues_as_transformers_does(device: &str) {
         let (scores, logprobs) = (sequence.score(&tokens).unwrap(), numbers(&expected["logprobs"]));
         let off =
             scores.iter().zip(logprobs).map(|(&ours, theirs)| (f64::from(ours) - theirs).abs()).fold(0.0, f64::max);
-        println!("{name}: {off}");
-        assert!(off < 0.08, "{name} is off by {off}");
+        assert!(off < 0.06, "{name} is off by {off}");
 
         // Decoding goes on from the pictures' positions too. Rounding may settle a near tie either way.
         let clear = numbers(&expected["margins"]).iter().take_while(|&&margin| margin > 0.05).count();
         let options = GenerateOptions::new().max_tokens(clear.max(1)).ignore_eos(true);
         let made: Vec<_> = sequence.generate(&options).unwrap().map(|token| token.unwrap().id).collect();
-        println!("{clear}");
         assert_eq!(made[..clear], tokens[..clear], "{name}");
     }
 }
@@ -82,7 +80,7 @@ fn an_image_that_cannot_be_shown_is_refused_in_one_line() {
         (path("qwen3_5"), "", "absent.png", &["absent.png", "path of an image"][..]),
         (path("qwen3_5"), "", "files.json", &["files.json", "PNG, JPEG, WebP or GIF"]),
         (path("gemma4"), "--context 64", "0.png", &["context of 64", "--image-tokens"]),
-        (fixture("llama"), "", "0.png", &["reads only text"]),
+        (fixture("llama"), "--context 64", "0.png", &["reads only text"]),
     ] {
         assert_refused(on(model, &format!("run Hi --device cpu {flags} --image")).arg(path(file)), parts);
     }
