@@ -1,8 +1,8 @@
 """Checks `soliton run --image` against transformers, or times a vision tower beside it, on the CPU or on a GPU.
 
 `check` draws pictures, and fails unless the prompt's ids and the greedy answer are those of transformers in f32.
-`time` takes each tower from a picture's pixels on the host to its rows on the host, with transformers in bf16, after two
-pictures that warm it up. With no --model it makes Qwen3.5's largest tower, with random weights.
+`time` takes each tower from a picture's pixels on the host to its rows on the host, with transformers in bf16, after
+two pictures that warm it up. With no --model it makes Qwen3.5's largest tower, with random weights.
 
     python3 bench/image_peer.py check --soliton target/release/soliton
     python3 bench/image_peer.py time --soliton target/release/soliton --device cuda

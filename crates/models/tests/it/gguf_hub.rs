@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use soliton_models::Result;
 use soliton_models::hub::Hub;
 
-use crate::gguf_file::{Gguf, QWEN2_PARTS};
+use crate::gguf_file::{Gguf, QWEN2_PARTS, Raw};
 use crate::mock_hub::{Fault, ID, Mock};
 use crate::support::{assert_refused, fixture, open};
 

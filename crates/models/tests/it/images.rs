@@ -11,6 +11,7 @@ use soliton_graph::TokenId;
 use soliton_graph::encoder::{Shown, encode};
 use soliton_models::{Checkpoint, Conversation, Dialect, Image, Message, Result, Role, ToolCall, Vision};
 
+use crate::gguf_file::Gguf;
 use crate::support::{Scratch, assert_refused, fixture, ids, items, open, read_json};
 
 const MODELS: [&str; 4] = ["idefics3", "qwen3_5", "gemma4", "gemma4-large"];
@@ -176,11 +177,29 @@ fn llama_cpps_mmproj_files_hold_the_same_towers() {
         // The file does not hold the fixtures' small bounds on size, so it gets the folder's pixels.
         let (_, mut shown) = prompt(&checkpoint, &checkpoint.vision, conversation()).unwrap();
         let tower = prompt(&checkpoint, &vision, conversation()).unwrap().1.remove(0).tower;
-        assert_eq!((tower.sections, tower.bidirectional), (shown[0].tower.sections, shown[0].tower.bidirectional));
+        // These come from the language model's file.
+        assert_eq!((tower.sections, tower.bidirectional), ((text == "qwen35").then_some([1, 1]), false));
         shown.iter_mut().for_each(|it| it.tower = tower.clone());
         let off = error_of_features(&shown, &expected);
         assert!(off < limit, "{name} in {kind} is off by {off}");
     }
+}
+
+#[test]
+fn the_first_smolvlm_files_which_swap_an_ffns_names_hold_the_same_tower() {
+    let mut old = Gguf::of("../images/mmproj-idefics3-bf16");
+    for name in old.tensors.iter_mut().map(|tensor| &mut tensor.name) {
+        *name = if name.contains("ffn_up") { name.replace("_up", "_down") } else { name.replace("_down", "_up") };
+    }
+    let ((checkpoint, expected), (_folder, vision)) = (model("idefics3"), gguf_vision("llama", &old.bytes()));
+    assert!(error_of_features(&prompt(&checkpoint, &vision, conversation()).unwrap().1, &expected) < 2e-5);
+}
+
+#[test]
+fn a_gguf_gemma_with_no_per_layer_inputs_sees_a_whole_picture() {
+    let ((checkpoint, _), mmproj) = (model("gemma4"), file("mmproj-gemma4-bf16.gguf"));
+    let (_folder, vision) = gguf_vision("gemma4-moe", &mmproj);
+    assert!(prompt(&checkpoint, &vision, conversation()).unwrap().1[0].tower.bidirectional);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Images in each API.
 
 use serde_json::{Value, json};
-use soliton_models::Image;
+use soliton_cpu::Cpu;
+use soliton_engine::{Error, OpenDevice, Towers};
+use soliton_models::{Checkpoint, Image};
 
 use crate::rig::*;
 
@@ -82,6 +84,26 @@ fn a_tools_result_may_be_an_image_in_each_api() {
     assert!(replies.iter().all(|other| *other == replies[0]), "{replies:?}");
     // Their grids are 5 by 7 and 8 by 2.
     assert_eq!(reply(&rig, CHAT, messages(CHAT, "1.png")).1 + 35 - 16, replies[0].1);
+}
+
+#[test]
+fn a_tower_takes_the_first_device_that_has_room_and_encodes_nothing_unwanted() {
+    let checkpoint = Checkpoint::open(fixture("images/qwen3_5"), &mut |_| ()).unwrap();
+    let (tokenizer, image) = (checkpoint.tokenizer().unwrap(), Image::from_data(&url("0.png")).unwrap());
+    let placeholder = tokenizer.token_id("<|image_pad|>").unwrap();
+    let (_, shown) = checkpoint.vision.open().unwrap().expand(tokenizer, &[placeholder], &[image]).unwrap();
+    let rows = |devices: Vec<OpenDevice>, wanted: bool| {
+        let towers = Towers::default();
+        towers.offer(devices);
+        towers.pictures(&shown, &|| wanted).map(|placed| placed[0].picture.rows())
+    };
+    let failing = |error: Error| -> OpenDevice { Box::new(move || Err(error.clone())) };
+    let cpu = || -> OpenDevice { Box::new(|| Ok(Box::new(Cpu::new(Default::default())?))) };
+    let (full, broken) = (Error::OutOfMemory("full".into()), Error::Device("broken".into()));
+    assert_eq!(rows(vec![failing(full.clone()), cpu()], true), Ok(35));
+    assert_eq!(rows(vec![failing(full.clone())], true), Err(full));
+    assert_eq!(rows(vec![failing(broken.clone()), cpu()], true), Err(broken));
+    assert!(rows(vec![cpu()], false).is_err());
 }
 
 #[test]
