@@ -7,18 +7,21 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use soliton_engine::{Adapter, Engine, Error, Finish, Generated, Request};
-use soliton_graph::TokenId;
+use soliton_graph::encoder::Shown;
+use soliton_graph::{Placed, TokenId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::chat::{self, Parser};
 use crate::error::{ApiError, Result};
-use crate::host::Reservation;
+use crate::host::{Reservation, blocking};
 use crate::metrics::Metrics;
 use crate::service::Service;
 
 /// One choice of a reply.
 pub struct Task {
     pub prompt: Arc<[TokenId]>,
+    /// Those of a request's choices are the same. A prompt that is scored has none.
+    pub images: Arc<[Shown]>,
     pub request: Request,
     pub parser: Parser,
     /// Whether the prompt's own log-probabilities are wanted.
@@ -116,12 +119,31 @@ impl Job {
         let _weights = self.service.host.keep_weights().await;
         let fingerprint = self.service.fingerprint(&self.service.offer);
         self.visit.start.get_or_init(|| Start { time: Instant::now(), fingerprint });
-        let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, &adapter, index, task));
+        let images = tasks.first().map(|task| task.images.clone()).unwrap_or_default();
+        let pictures = self.pictures(&engine, images).await?;
+        let choices =
+            tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, &adapter, index, task, &pictures));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
 
-    async fn choose(&self, engine: &Engine, adapter: &Option<Adapter>, index: usize, task: Task) -> Result<(), Error> {
-        let Task { prompt, request, mut parser, score } = task;
+    async fn pictures(&self, engine: &Engine, images: Arc<[Shown]>) -> Result<Vec<Placed>> {
+        if images.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (engine, events) = (engine.clone(), self.events.clone());
+        let pictures = blocking(move || Ok(engine.towers().pictures(&images, &|| !events.is_closed()))).await?;
+        pictures.map_err(|error| self.service.host.failed(error))
+    }
+
+    async fn choose(
+        &self,
+        engine: &Engine,
+        adapter: &Option<Adapter>,
+        index: usize,
+        task: Task,
+        pictures: &[Placed],
+    ) -> Result<(), Error> {
+        let Task { prompt, request, mut parser, score, .. } = task;
         let Metrics { first_token, between_tokens, prompt_tokens, generated_tokens, .. } = &*self.service.metrics;
         // If the client has left, `watch` ends this.
         let send = |event| drop(self.events.send(Ok((index, event))));
@@ -143,7 +165,7 @@ impl Job {
             Some(sequence) => Some(sequence.generate(request)?),
             None => {
                 let mut sequence = new_sequence()?;
-                sequence.append(&prompt)?;
+                sequence.replace_with_pictures(0, &prompt, pictures)?;
                 Some(sequence.into_generation(request)?)
             }
         };

@@ -17,6 +17,7 @@ pub mod vocabulary;
 mod weights;
 pub mod writer;
 
-pub use read::{Model, outline};
+pub use header::Header;
 #[cfg(feature = "hub")]
-pub use {header::Header, read::check};
+pub use read::check;
+pub use read::{Model, map_parts, outline};

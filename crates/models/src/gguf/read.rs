@@ -75,7 +75,7 @@ pub fn check(headers: &[Header]) -> Result<()> {
     generation::sampling(&config::generation(metadata), model.family.name).map(drop)
 }
 
-pub(super) fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
+pub fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
     let map = |path: &Path| {
         let file = Region::map(path)?;
         let bytes = file.bytes();
