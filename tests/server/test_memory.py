@@ -3,6 +3,8 @@
 import json
 import re
 import resource
+import struct
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ from typing import Any
 
 import pytest
 from harness import FIXTURES, Server, serve, tiny
+from test_images import MODEL, asking
 
 MB = 10**6
 COUNT, CHAT, RESPONSES = "/v1/messages/count_tokens", "/v1/chat/completions", "/v1/responses"
@@ -135,3 +138,31 @@ def test_a_text_far_past_an_encoders_context_is_refused_with_its_size_or_cut_on_
         assert re.search(r"about \d{7} tokens, and this model's maximum context length is 4[08] tokens", message)
         assert server.call(path, {**body, "truncate": True})["usage"]["prompt_tokens"] in (40, 48)
         print(f"{name}: {status_bytes(server, 'VmHWM') // MB} MB at the peak")
+
+
+def png(side: int, *more: tuple[bytes, bytes]) -> bytes:
+    """It is a grey square, but has the data of only one pixel."""
+    header = struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)
+    chunks = [(b"IHDR", header), *more, (b"IDAT", zlib.compress(b"\0\0")), (b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)) for kind, data in chunks
+    )
+
+
+def test_unfit_images_are_refused_with_their_sizes_and_small_files_stay_small() -> None:
+    # A screen of one pixel, with a frame of 11,000 by 11,000.
+    gif = b"GIF89a\1\0\1\0\x80\0\0" + bytes(6) + b"," + struct.pack("<4HB", 0, 0, 11000, 11000, 0) + b"\2\2D\1\0;"
+    with serve(MODEL) as server:
+        server.call(CHAT, asking(png(1)))
+        cap(server, 200 * MB)
+        for images, words in [
+            ([png(64)], "damaged"),
+            ([png(8192)], "damaged"),
+            ([gif], "damaged"),
+            ([png(60000)], "60000 by 60000 pixels"),
+            ([png(1)] * 101, "101 images"),
+            ([png(8192)] * 100, "100 images of 6710886400 pixels"),
+        ]:
+            assert words in server.call(CHAT, asking(*images), 400)["error"]["message"]
+        server.call(CHAT, asking(png(1, (b"iCCP", b"a\0\0" + zlib.compress(bytes(250 * MB), 1)))))
+        print(f"images: {status_bytes(server, 'VmHWM') // MB} MB at the peak")

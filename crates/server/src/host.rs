@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use soliton_engine::{Engine, Stats};
-use soliton_graph::TokenId;
+use soliton_graph::encoder::Shown;
+use soliton_graph::{Placed, TokenId};
 use soliton_models::{Checkpoint, Placement};
 use tokio::sync::{RwLock, RwLockReadGuard, watch};
 
@@ -166,6 +167,7 @@ impl Host {
                 soliton_engine::Error::Model(problem) | soliton_engine::Error::Input(problem) => refuse(problem),
                 other => host.failed(other),
             })?;
+            served.vision.follow(&new.vision);
             tracing::info!("serving the weights of {}", path.display());
             host.front.metrics.swaps.inc();
             (served.graph, served.weights) = (new.graph, new.weights);
@@ -207,6 +209,17 @@ impl Reservation {
         let (adapter, lease) = (adapter.clone(), self.lease().clone());
         let loaded = blocking(move || Ok(adapter.load(&lease.get::<Loaded>().engine))).await;
         loaded.map_err(|error| soliton_engine::Error::Model(error.message))?
+    }
+
+    /// If the caller leaves, the image in hand is finished under its lease, so no other model takes that memory.
+    pub async fn pictures(
+        &self,
+        images: Vec<Shown>,
+        wanted: impl Fn() -> bool + Send + 'static,
+    ) -> Result<Vec<Placed>> {
+        let (host, lease) = (self.host.clone(), self.lease().clone());
+        let encode = move || lease.get::<Loaded>().engine.towers().pictures(&images, &wanted);
+        blocking(move || encode().map_err(|error| host.failed(error))).await
     }
 
     fn lease(&self) -> &Arc<Lease> {

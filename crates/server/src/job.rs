@@ -9,11 +9,12 @@ use futures_util::future::try_join_all;
 use soliton_engine::{Adapter, Engine, Error, Finish, Generated, Request};
 use soliton_graph::encoder::Shown;
 use soliton_graph::{Placed, TokenId};
+use soliton_models::Processor;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::chat::{self, Parser};
 use crate::error::{ApiError, Result};
-use crate::host::{Reservation, blocking};
+use crate::host::Reservation;
 use crate::metrics::Metrics;
 use crate::service::Service;
 
@@ -21,11 +22,17 @@ use crate::service::Service;
 pub struct Task {
     pub prompt: Arc<[TokenId]>,
     /// Those of a request's choices are the same. A prompt that is scored has none.
-    pub images: Arc<[Shown]>,
+    pub images: Option<Arc<Images>>,
     pub request: Request,
     pub parser: Parser,
     /// Whether the prompt's own log-probabilities are wanted.
     pub score: bool,
+}
+
+pub struct Images {
+    /// A swap may replace it while the request queues.
+    pub maker: Arc<Processor>,
+    pub shown: Vec<Shown>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -119,20 +126,25 @@ impl Job {
         let _weights = self.service.host.keep_weights().await;
         let fingerprint = self.service.fingerprint(&self.service.offer);
         self.visit.start.get_or_init(|| Start { time: Instant::now(), fingerprint });
-        let images = tasks.first().map(|task| task.images.clone()).unwrap_or_default();
-        let pictures = self.pictures(&engine, images).await?;
+        let pictures = match tasks.first().and_then(|task| task.images.clone()) {
+            Some(images) => self.pictures(reservation, &images).await?,
+            None => Vec::new(),
+        };
         let choices =
             tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, &adapter, index, task, &pictures));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
 
-    async fn pictures(&self, engine: &Engine, images: Arc<[Shown]>) -> Result<Vec<Placed>> {
-        if images.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (engine, events) = (engine.clone(), self.events.clone());
-        let pictures = blocking(move || Ok(engine.towers().pictures(&images, &|| !events.is_closed()))).await?;
-        pictures.map_err(|error| self.service.host.failed(error))
+    /// By the tower of the weights that are being kept.
+    async fn pictures(&self, reservation: &Reservation, images: &Images) -> Result<Vec<Placed>> {
+        let processor = self.service.chatter().vision().open().map_err(ApiError::invalid)?;
+        let shown = processor.take_over(&images.maker, &images.shown).ok_or_else(|| {
+            ApiError::unavailable(
+                "the checkpoint that was just swapped in takes images in other sizes; send them again",
+            )
+        })?;
+        let events = self.events.clone();
+        reservation.pictures(shown, move || !events.is_closed()).await
     }
 
     async fn choose(

@@ -69,7 +69,7 @@ pub struct Parts {
     pub out_width: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Preprocessing {
     pub sizing: Sizing,
     pub filter: Filter,

@@ -44,7 +44,7 @@ impl Image {
         let Some(format) = image::guess_format(&bytes).ok().filter(|format| FORMATS.contains(format)) else {
             return Err("the image is not a PNG, JPEG, WebP or GIF file; save it as one".into());
         };
-        let mut decoder = decoder(&bytes, format).map_err(damaged)?;
+        let mut decoder = decoder(&bytes, format, 0).map_err(damaged)?;
         let (width, height) = decoder.dimensions();
         if u64::from(width) * u64::from(height) > MAX_PIXELS || width.max(height) > MAX_SIDE {
             let limits = format!("the limits are {MAX_PIXELS} in all and {MAX_SIDE} on a side");
@@ -129,19 +129,22 @@ impl Image {
     /// A small file can take half a gigabyte, so one is decoded at a time.
     fn with_decoded<T>(&self, finish: impl FnOnce(DynamicImage) -> T) -> Result<T> {
         static TURN: Mutex<()> = Mutex::new(());
-        let File { bytes, format, .. } = &*self.0;
+        let File { bytes, format, size: [height, width], .. } = &*self.0;
         if *format == ImageFormat::Jpeg && !jpeg_ends(bytes) {
             return Err(damaged("it ends too soon"));
         }
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        decoder(bytes, *format).and_then(DynamicImage::from_decoder).map(finish).map_err(damaged)
+        decoder(bytes, *format, height * width).and_then(DynamicImage::from_decoder).map(finish).map_err(damaged)
     }
 }
 
-fn decoder(bytes: &[u8], format: ImageFormat) -> std::result::Result<impl ImageDecoder, ImageError> {
+/// `pixels` is how many are to be decoded.
+fn decoder(bytes: &[u8], format: ImageFormat, pixels: usize) -> std::result::Result<impl ImageDecoder, ImageError> {
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
-    // It bounds what a decoder takes beside the pixels.
-    reader.limits(Limits::default());
+    // What a decoder takes beside the pixels, since a PNG's metadata may inflate, and a GIF's frame outgrow its screen.
+    let mut limits = Limits::default();
+    limits.max_alloc = Some((4 << 20) + 4 * bytes.len() as u64 + 8 * pixels as u64);
+    reader.limits(limits);
     reader.into_decoder()
 }
 

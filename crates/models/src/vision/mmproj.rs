@@ -63,13 +63,12 @@ pub fn find(model: &Path) -> Option<PathBuf> {
     choose(&model.to_string_lossy(), nearby.iter().map(String::as_str)).map(PathBuf::from)
 }
 
-/// `model` is the language model's metadata, and `language_model` its family.
-pub(super) fn read(
-    path: &Path,
-    model: &Settings,
-    language_model: &str,
-    out_width: usize,
-) -> Result<(&'static Family, Parts)> {
+/// A folder may hold another model's tower, or one that Soliton cannot run.
+pub(super) fn is_for(path: &Path, language_model: &str) -> bool {
+    open(path, language_model).is_ok()
+}
+
+fn open(path: &Path, language_model: &str) -> Result<(&'static Family, Region, Header)> {
     let file = Region::map(path)?;
     let bytes = file.bytes();
     let header = Header::read(path, &bytes[..], bytes.len() as u64)?;
@@ -85,8 +84,18 @@ pub(super) fn read(
         let problem = format!("is a {projector} tower, which is not for a {language_model} model");
         return Err(Error::file(path, format!("{problem}; put the model's own mmproj file beside it")));
     }
+    Ok((family, file, header))
+}
 
-    let (clip, empty) = (metadata.below("clip.vision"), metadata.translation());
+/// `model` is the language model's metadata, and `language_model` its family.
+pub(super) fn read(
+    path: &Path,
+    model: &Settings,
+    language_model: &str,
+    out_width: usize,
+) -> Result<(&'static Family, Parts)> {
+    let (family, file, header) = open(path, language_model)?;
+    let (clip, empty) = (header.metadata.below("clip.vision"), header.metadata.translation());
     let tensors = Tensors::of_gguf(&file, &header, family.renames);
     let mut parts = Parts { whole: empty.clone(), vision: empty.clone(), processor: empty, tensors, out_width };
     for ((ours, _), theirs) in family.keys.into_iter().zip(KEYS) {

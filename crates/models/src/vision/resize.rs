@@ -6,7 +6,7 @@ use std::f64::consts::PI;
 
 use image::RgbImage;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Filter {
     Bilinear,
     Bicubic,

@@ -8,7 +8,7 @@ use super::resize::{Filter, resize};
 /// Idefics3 never makes an image longer.
 const MAX_TILED_SIDE: usize = 4096;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sizing {
     /// Idefics3's: the longer side becomes `longest`. If it `splits`, tiles of `side` cover that, and one more has the
     /// whole.

@@ -78,6 +78,10 @@ impl Tensors {
         Self { path, files, stored: stored.collect(), renames: Some(renames), derived: HashMap::new() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.stored.is_empty()
+    }
+
     pub fn is_gguf(&self) -> bool {
         self.renames.is_some()
     }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Cursor;
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use image::{ImageFormat, RgbImage};
@@ -257,4 +258,60 @@ fn text_forges_no_placeholder_and_images_keep_their_order_in_any_template() {
         assert!(places.eq(tiles.iter().flat_map(|tile| tile.offset..tile.offset + tile.grid.squares())));
         assert!(checkpoint.tokenizer().unwrap().decode(&tokens).contains("<|image_pad|> \u{FDD1}0\u{FDD1} <|image_"));
     }
+}
+
+#[test]
+fn a_swap_brings_its_tower_or_its_fault_and_an_export_without_one_keeps_the_first() {
+    let (served, _) = model("qwen3_5");
+    let (clone, first) = (served.vision.clone(), served.vision.open().unwrap());
+    let shown = prompt(&served, &clone, conversation()).unwrap().1;
+    let swap = |change: &dyn Fn(&Scratch)| {
+        let scratch = Scratch::of_folder("images/qwen3_5");
+        change(&scratch);
+        served.vision.follow(&scratch.open().unwrap().vision);
+        drop(scratch);
+        clone.open()
+    };
+    let without = |part: &str| {
+        swap(&|new| _ = new.edit_tensors("model.safetensors", |all| all.retain(|name, _| !name.contains(part))))
+    };
+
+    // `save_pretrained` on a model writes no processor's settings.
+    let tuned = swap(&|new| _ = new.write("processor_config.json", "{}")).unwrap();
+    let taken = tuned.take_over(&first, &shown).unwrap();
+    assert!(!Arc::ptr_eq(&taken[0].tower, &shown[0].tower) && taken[0].tiles[0].key != shown[0].tiles[0].key);
+    assert_eq!(first.take_over(&first, &shown).unwrap()[0].tiles, shown[0].tiles);
+    let mut settings = read_json(&fixture("images/qwen3_5/processor_config.json"));
+    settings["image_processor"]["max_pixels"] = 64.into();
+    let smaller = swap(&|new| _ = new.write("processor_config.json", settings.to_string())).unwrap();
+    assert!(smaller.take_over(&first, &shown).is_none());
+    assert_refused(without("merger.norm").map(drop), &["visual.merger.norm.weight"]);
+    assert!(!clone.is_present());
+    assert!(Arc::ptr_eq(&without("visual.").unwrap(), &first));
+}
+
+#[test]
+fn a_tower_is_not_taken_from_a_file_that_replaced_the_loaded_one() {
+    let scratch = Scratch::of_folder("images/qwen3_5");
+    let vision = scratch.open().unwrap().vision;
+    scratch.edit_tensors("model.safetensors", |tensors| tensors.retain(|name, _| !name.contains("layers.0.")));
+    assert_refused(vision.open().map(drop), &["model.safetensors", "was replaced"]);
+}
+
+#[test]
+fn another_models_mmproj_file_is_not_a_sign_of_a_tower() {
+    let mmproj = file("mmproj-qwen3_5-bf16.gguf");
+    assert_eq!(["qwen35", "llama"].map(|model| gguf_vision(model, &mmproj).1.is_present()), [true, false]);
+}
+
+#[test]
+fn a_gifs_frame_cannot_be_far_larger_than_its_header_says() {
+    let mut bytes = Vec::new();
+    let mut encoder = image::codecs::gif::GifEncoder::new(&mut bytes);
+    encoder.encode(&[0; 4], 1, 1, image::ExtendedColorType::Rgba8).unwrap();
+    drop(encoder);
+    let frame = bytes.windows(9).position(|it| it == b",\0\0\0\0\x01\0\x01\0").unwrap();
+    bytes[frame + 5..][..4].copy_from_slice(&[0x28, 0x23, 0x28, 0x23]);
+    let refusal = Image::new(bytes).unwrap().check().unwrap_err();
+    assert!(refusal.contains("limit"), "{refusal}");
 }

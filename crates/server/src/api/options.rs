@@ -10,7 +10,7 @@ use soliton_graph::{Penalties, Sampling, TokenId};
 use crate::chat::Prompt;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, brief};
-use crate::job::Task;
+use crate::job::{Images, Task};
 use crate::service::Service;
 use crate::{limits, reply};
 
@@ -93,7 +93,7 @@ impl Options {
         }
         let max_tokens = self.within_listing(length, context)?;
         let tokens: Arc<[TokenId]> = prompt.tokens.as_slice().into();
-        let images: Arc<[_]> = prompt.images.as_slice().into();
+        let images = prompt.processor.clone().map(|maker| Arc::new(Images { maker, shown: prompt.images.clone() }));
         let task = |choice| {
             let sampling = Sampling { seed: self.sampling.seed.wrapping_add(choice as u64), ..self.sampling };
             let request = Request {

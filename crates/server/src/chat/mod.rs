@@ -24,7 +24,7 @@ use soliton_engine::Guide;
 use soliton_graph::TokenId;
 use soliton_graph::encoder::Shown;
 use soliton_models::{
-    CallStyle, Checkpoint, Detokenizer, Dialect, Infill, Marks, StopFilter, ThinkStyle, Tokenizer, Vision,
+    CallStyle, Checkpoint, Detokenizer, Dialect, Infill, Marks, Processor, StopFilter, ThinkStyle, Tokenizer, Vision,
 };
 pub use soliton_models::{Conversation, Image, Message, Role, Tool, ToolCall};
 
@@ -101,6 +101,8 @@ pub struct Prompt {
     /// The offsets in `tokens` that follow the end of a turn.
     pub marks: Vec<usize>,
     pub images: Vec<Shown>,
+    /// What expanded them, if there are any.
+    pub processor: Option<Arc<Processor>>,
     vocabulary: Arc<Vocabulary>,
     layout: Layout,
     stop: StopFilter,
@@ -142,6 +144,10 @@ impl Chatter {
         self.dialect.as_ref().is_ok_and(Dialect::thinks)
     }
 
+    pub fn vision(&self) -> &Vision {
+        &self.vision
+    }
+
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.vocabulary.ends
     }
@@ -173,7 +179,16 @@ impl Chatter {
         let grammars = grammar::for_format(&self.vocabulary, format, Reasoning { start, think, harmony: false })?;
         let (vocabulary, stop) = (self.vocabulary.clone(), StopFilter::new(stop));
         let layout = Layout { start, think, harmony: false, tools: None, verbatim: true };
-        Ok(Prompt { tokens, marks: Vec::new(), images: Vec::new(), vocabulary, layout, stop, grammars })
+        Ok(Prompt {
+            tokens,
+            marks: Vec::new(),
+            images: Vec::new(),
+            processor: None,
+            vocabulary,
+            layout,
+            stop,
+            grammars,
+        })
     }
 
     pub fn chat(&self, request: &Request) -> Result<Prompt, Refusal> {
@@ -216,12 +231,21 @@ impl Chatter {
         };
 
         let tokens = dialect.tokens(&text).map_err(of_messages)?;
-        let (tokens, images) = match processor {
+        let (tokens, images) = match &processor {
             Some(processor) => processor.expand(self.tokenizer(), &tokens, &images).map_err(of_messages)?,
             None => (tokens, Vec::new()),
         };
         let marks = (1..tokens.len()).filter(|&offset| vocabulary.ends.contains(&tokens[offset - 1])).collect();
-        Ok(Ok(Prompt { tokens, marks, images, vocabulary, layout, stop: StopFilter::new(&request.stop), grammars }))
+        Ok(Ok(Prompt {
+            tokens,
+            marks,
+            images,
+            processor,
+            vocabulary,
+            layout,
+            stop: StopFilter::new(&request.stop),
+            grammars,
+        }))
     }
 }
 

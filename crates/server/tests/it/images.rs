@@ -1,11 +1,16 @@
 //! Images in each API.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use soliton_cpu::Cpu;
 use soliton_engine::{Error, OpenDevice, Towers};
 use soliton_models::{Checkpoint, Image};
+use soliton_server::{Config, Loader};
 
 use crate::rig::*;
+use crate::weights::{WEIGHTS, copy, edit};
 
 const SEEING: Setup = Setup { model: "../images/qwen3_5", context: 1024, ..PLAIN };
 
@@ -104,6 +109,13 @@ fn a_tower_takes_the_first_device_that_has_room_and_encodes_nothing_unwanted() {
     assert_eq!(rows(vec![failing(full.clone())], true), Err(full));
     assert_eq!(rows(vec![failing(broken.clone()), cpu()], true), Err(broken));
     assert!(rows(vec![cpu()], false).is_err());
+
+    // It is freed with its model's engine.
+    let (engine, holders) = (SEEING.start(&checkpoint).unwrap(), || Arc::strong_count(&shown[0].tower.graph));
+    let rows = Arc::downgrade(&engine.towers().pictures(&shown, &|| true).unwrap()[0].picture);
+    assert!(holders() > 1 && rows.strong_count() == 1);
+    drop(engine);
+    assert_eq!((holders(), rows.strong_count()), (1, 0));
 }
 
 #[test]
@@ -132,4 +144,56 @@ fn an_unfit_image_gets_a_400_before_any_stream_and_loads_no_tower() {
     assert_eq!(rig.engine.towers().stats().images, 0);
     let body = asking(CHAT, json!([{ "role": "user", "content": parts(CHAT, &whole, "?") }]));
     assert!(Rig::plain().begin(CHAT, &body).answer().refusal(CHAT, 400).contains("reads only text"));
+}
+
+/// Flips the sign of one number in each `step` of the tower's last matrix, which is in 16 bits.
+fn flip_tower(bytes: &mut [u8], step: usize) {
+    let start = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+    let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
+    let offsets = &header["model.visual.merger.linear_fc2.weight"]["data_offsets"];
+    let [from, to] = [0, 1].map(|end| start + offsets[end].as_u64().unwrap() as usize);
+    bytes[from + 1..to].iter_mut().step_by(2 * step).for_each(|high| *high ^= 0x80);
+}
+
+#[test]
+fn images_go_through_the_tower_of_the_weights_that_answer() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let root = folder.path().canonicalize().unwrap();
+    let body = hello(
+        2,
+        json!({ "logprobs": true, "messages": [{ "role": "user", "content": parts(CHAT, &url("0.png"), "?") }] }),
+    );
+    // It returns what a server that starts with that checkpoint says.
+    let write = |step| {
+        drop(std::fs::remove_dir_all(root.join("new")));
+        let path = copy(SEEING.model, root.join("new"));
+        edit(&path.join("model.safetensors"), |bytes| flip_tower(bytes, step));
+        let model = path.display().to_string().leak();
+        Rig::new(Setup { model, ..SEEING }, config()).post(CHAT, &body)["choices"].take()
+    };
+    let rig = Rig::new(SEEING, Config { weights_folder: Some(root.clone()), ..config() });
+    let (swap, ask) = (json!({ "path": "new" }), || rig.post(CHAT, &body)["choices"].take());
+    let (first, second) = (ask(), write(1));
+
+    // The pauses make it likely that the request is read before the swap, and runs after it. Any order must be right.
+    let hold = rig.engine.hold();
+    let [swapping, queued] = [(WEIGHTS, &swap), (CHAT, &body)].map(|(path, body)| {
+        let pending = rig.begin(path, body);
+        std::thread::sleep(Duration::from_millis(400));
+        pending
+    });
+    drop(hold);
+    swapping.answer().json(200);
+    let queued = queued.answer().json(200);
+    assert_eq!(&queued["choices"], if queued["system_fingerprint"] == "new" { &second } else { &first });
+    assert!(ask() == second && second != first);
+
+    let third = write(2);
+    rig.post(WEIGHTS, &swap);
+    assert!(ask() == third && third != second);
+
+    let config = root.join("new/config.json");
+    edit(&config, |bytes| *bytes = String::from_utf8_lossy(bytes).replace("vision_config", "other").into());
+    rig.post(WEIGHTS, &swap);
+    assert_eq!(ask(), first);
 }

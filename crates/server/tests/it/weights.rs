@@ -10,9 +10,9 @@ use tempfile::TempDir;
 
 use crate::rig::*;
 
-const WEIGHTS: &str = "/v1/weights";
+pub const WEIGHTS: &str = "/v1/weights";
 
-fn copy(model: &str, folder: PathBuf) -> PathBuf {
+pub fn copy(model: &str, folder: PathBuf) -> PathBuf {
     fs::create_dir_all(&folder).unwrap();
     for file in fs::read_dir(fixture("models").join(model)).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), folder.join(file.file_name())).unwrap();
@@ -20,7 +20,7 @@ fn copy(model: &str, folder: PathBuf) -> PathBuf {
     folder
 }
 
-fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+pub fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(path).unwrap();
     change(&mut bytes);
     fs::write(path, bytes).unwrap();

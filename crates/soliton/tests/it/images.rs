@@ -75,6 +75,12 @@ fn the_command_shows_each_image_before_the_prompt() {
 }
 
 #[test]
+fn show_says_which_models_read_images() {
+    let reads = |model| json(&mut on(model, "show --device cpu"))["abilities"].to_string().contains("images");
+    assert_eq!([path("gemma4"), fixture("llama")].map(reads), [true, false]);
+}
+
+#[test]
 fn an_image_that_cannot_be_shown_is_refused_in_one_line() {
     for (model, flags, file, parts) in [
         (path("qwen3_5"), "", "absent.png", &["absent.png", "path of an image"][..]),

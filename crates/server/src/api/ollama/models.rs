@@ -95,6 +95,7 @@ fn facts(front: &Front, served: &Served) -> Value {
                 ("completion", true),
                 ("tools", chatter.without_template().is_none()),
                 ("insert", chatter.infill().is_some()),
+                ("vision", chatter.vision().is_present()),
                 ("thinking", chatter.thinks()),
             ];
             let Sampling { temperature, top_k, top_p, min_p, .. } = service.sampling;

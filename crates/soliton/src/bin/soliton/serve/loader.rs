@@ -54,6 +54,7 @@ impl Flags {
         match first {
             Ok(mut first) => {
                 first.add_end_tokens(&latest.end_tokens);
+                first.vision.follow(&latest.vision);
                 (first.graph, first.weights) = (latest.graph, latest.weights);
                 Ok(first)
             }

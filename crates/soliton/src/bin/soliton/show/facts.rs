@@ -18,6 +18,7 @@ impl Facts {
             ("completion", tokenizer.is_some()),
             ("chat", dialect.is_some()),
             ("reasoning", dialect.is_some_and(|dialect| dialect.thinks())),
+            ("images", checkpoint.vision.is_present()),
             ("infill", tokenizer.is_some_and(|tokenizer| Infill::new(tokenizer, graph.vocab()).is_some())),
         ];
         let abilities = Vec::from_iter(abilities.into_iter().filter_map(|(name, has)| has.then_some(name)));
