@@ -157,7 +157,7 @@ def test_unfit_images_are_refused_with_their_sizes_and_small_files_stay_small() 
         cap(server, 200 * MB)
         for images, words in [
             ([png(64)], "damaged"),
-            ([png(8192)], "damaged"),
+            ([png(8192)], "8192 by 8192 pixels, and decoding it takes"),
             ([gif], "damaged"),
             ([png(60000)], "60000 by 60000 pixels"),
             ([png(1)] * 101, "101 images"),

@@ -134,7 +134,15 @@ impl Image {
             return Err(damaged("it ends too soon"));
         }
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        decoder(bytes, *format, height * width).and_then(DynamicImage::from_decoder).map(finish).map_err(damaged)
+        let decoder = decoder(bytes, *format, height * width).map_err(damaged)?;
+        // The decoder would end the process if a cap refused it the memory. Six bytes a pixel are for copies.
+        let (needed, mut probe) = (decoder.total_bytes() as usize + 6 * height * width, Vec::<u8>::new());
+        if probe.try_reserve_exact(needed).is_err() {
+            let size = format!("the image is {width} by {height} pixels, and decoding it takes {} MiB", needed >> 20);
+            return Err(format!("{size}, which this process cannot have; make it smaller"));
+        }
+        drop(std::hint::black_box(probe));
+        DynamicImage::from_decoder(decoder).map(finish).map_err(damaged)
     }
 }
 
