@@ -30,6 +30,12 @@ ADAPTERS: dict[str, Json] = {
         "target_modules": ["v_proj"],
         "trainable_token_indices": {"embed_tokens": [70, 5], "lm_head": [16, 8, 13]},
     },
+    # PEFT takes this to mean the routers and the experts too.
+    "qwen3_moe": EVERY,
+    "granitemoe": {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "router.weight"]},
+    "gpt_oss-bf16": {"target_modules": ["v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]},
+    "gemma4-moe": {"target_modules": ["up_proj", "proj"], "target_parameters": ["experts.down_proj"]},
+    "granite4": {"target_modules": ["input_linear", "output_linear"]},
 }
 
 
@@ -51,6 +57,7 @@ def write(name: str, options: Json) -> None:
     (folder / "README.md").unlink()
     config = json.loads((folder / "adapter_config.json").read_text())
     config |= {"base_model_name_or_path": base_name, "target_modules": sorted(config["target_modules"])}
+    config["target_parameters"] = config["target_parameters"] and sorted(config["target_parameters"])
     write_json(folder / "adapter_config.json", config)
     logits = model(torch.tensor([TOKENS])).logits.flatten()[::STRIDE]
     write_json(folder / "logits.json", [round(logit, 6) for logit in logits.tolist()])

@@ -4,7 +4,8 @@
     python tests/make_training.py --soliton target/release/soliton --model FOLDER --device cuda --lr 1e-5 [--lora 16]
 
 With --model, `soliton train` takes the same steps, and the two are printed side by side. It needs torch, transformers 5
-and peft. Soliton supplies only the random numbers that an adapter starts from.
+and peft. Soliton supplies only the random numbers that an adapter starts from. The script also checks that transformers
+and PEFT load what Soliton exports, and that it is the model that PyTorch arrived at.
 """
 
 import argparse
@@ -18,15 +19,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STEPS, BATCH, CLIP = 10, 4, 1.0
 MODELS = ["llama", "llama-bias", "qwen2", "qwen3", "qwen3_5-ratio1", "qwen3_5-ratio2"]
 ADAPTED = ["llama", "qwen3", "qwen3_5-ratio2"]
 PROJECTIONS = ("_proj", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
+EXPERTS = ("all-linear", "experts")
+# Each model, with the targets of its adapter. It is also tuned in full.
+FAMILIES = {
+    "mistral": ("all-linear",),
+    "ministral3": ("all-linear",),
+    "granite": ("all-linear",),
+    "granite4": ("all-linear",),
+    "gemma4": ("all-linear",),
+    "gemma4-unified": ("all-linear",),
+    "gemma4-moe": EXPERTS,
+    "granitemoe": EXPERTS,
+    "qwen3_moe": ("gate_proj", "up_proj", "down_proj"),
+    "qwen3_moe-unnormalised": ("all-linear",),
+    "qwen3_5_moe": ("all-linear", "experts.down_proj"),
+    "gpt_oss-bf16": ("gate_up_proj",),
+    "gpt_oss": EXPERTS,
+}
+# These have a router's loss, which is large enough to be much of the gradient.
+BALANCED = {"qwen3_moe-unnormalised": 2.0, "gpt_oss-bf16": 0.9}
 # A random recurrent head's output can be nearly zero, and its norm then magnifies rounding. With the usual 1e-6,
 # rounding PyTorch's own products to bf16 moves a gradient norm by 300%; with this, by under 1%. So a recurrent model
 # is recorded twice: as it is for f32, and with this for bf16.
@@ -47,6 +66,7 @@ class Run:
     steps: int = STEPS
     device: str = "cpu"
     targets: tuple[str, ...] = ()
+    checks_export: bool = False
 
     def samples(self) -> list[list[int]]:
         return [json.loads(line)["input_ids"] for line in self.data.read_text().splitlines()]
@@ -76,31 +96,74 @@ def write_samples(path: Path, longest: int) -> None:
     path.write_text("".join(lines))
 
 
+def load(folder: Path) -> Any:
+    config = json.loads((folder / "config.json").read_text())
+    options: Json = {"dtype": torch.float32, "experts_implementation": "eager", "output_loading_info": True}
+    if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    auto = AutoModelForImageTextToText if config["model_type"] == "mistral3" else AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, **options)
+    assert not report["missing_keys"], report
+    # Soliton trains the padding token's row like any other.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None
+    return model.float()
+
+
 def adapt(model: Any, run: Run) -> tuple[Any, Run]:
     """One step with no decay leaves each A as it started, because each B starts at zero."""
-    names = {name.rsplit(".", 1)[-1] for name, _ in model.named_modules() if name.endswith(PROJECTIONS)}
-    if "in_proj_qkv" in names:
-        names.remove("q_proj")  # Soliton gives its queries and its gates an adapter each
-    run = replace(run, targets=tuple(sorted(names)))
+    if not run.targets:
+        names = {name.rsplit(".", 1)[-1] for name, _ in model.named_modules() if name.endswith(PROJECTIONS)}
+        run = replace(run, targets=tuple(sorted(names - {"q_proj"} if "in_proj_qkv" in names else names)))
     with tempfile.TemporaryDirectory() as folder:
         replace(run, steps=1, weight_decay=0.0).train_with_soliton(Path(folder) / "run")
-        factors = load_file(Path(folder) / "run/adapter/adapter_model.safetensors")
-        initial = {name: factor * ("lora_A" in name) for name, factor in factors.items()}
-    model = get_peft_model(model, LoraConfig(r=run.lora, lora_alpha=2 * run.lora, target_modules=list(run.targets)))
-    assert len(initial) == sum(weight.requires_grad for weight in model.parameters())
-    assert not set_peft_model_state_dict(model, initial).unexpected_keys
+        model = PeftModel.from_pretrained(model, Path(folder) / "run/adapter", is_trainable=True)
+    for module in model.modules():
+        if "default" not in getattr(module, "lora_B", {}):
+            continue
+        second = module.lora_B["default"].weight
+        assert second.any(), "PEFT did not load a factor"
+        if module.r["default"] == 2 * run.lora:
+            # Soliton has an adapter for each of the module's two matrices, so half of each row stays zero.
+            halves = second.view(len(second), 2, -1)
+            mask = halves.any(dim=2, keepdim=True).expand_as(halves).reshape(second.shape).to(run.device)
+            second.register_hook(lambda gradient, mask=mask: gradient * mask)
+        second.data.zero_()
     return model, run
 
 
+@torch.no_grad()
+def check_export(model: Any, run: Run) -> None:
+    """Each export must be much nearer to PyTorch's result than the base is. `model/` is rounded to bf16."""
+    ids = torch.tensor([max(run.samples(), key=len)])
+    expected = model(ids, use_cache=False).logits
+    moved = (load(run.model)(ids, use_cache=False).logits - expected).norm()
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder) / "run"
+        run.train_with_soliton(out)
+        exports = [("model", load(out / "model"), 0.25)]
+        if run.lora:
+            exports.append(("adapter", PeftModel.from_pretrained(load(run.model), out / "adapter"), 0.01))
+        for name, exported, limit in exports:
+            share = (exported(ids, use_cache=False).logits - expected).norm() / moved
+            print(f"{name}/ is off by {share:.2%} of what training changed")
+            assert share < limit
+
+
 def train_with_pytorch(run: Run) -> tuple[Run, Json]:
-    model: Any = AutoModelForCausalLM.from_pretrained(run.model, dtype=torch.float32)
+    model = load(run.model)
+    config = model.config.get_text_config()
+    router_loss = config.router_aux_loss_coef if getattr(config, "output_router_logits", False) else 0
     if run.lora:
         model, run = adapt(model, run)
     model.to(run.device).train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    # Only matrices decay. A convolution's taps have three dimensions here.
+    named = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    weights = [weight for _, weight in named]
+    # Only matrices decay. A convolution's taps and the experts' biases have more than one dimension here.
+    matrices = {name for name, weight in named if weight.ndim > 1 and not name.endswith(("conv1d.weight", "_bias"))}
     groups = [
-        {"params": [weight for weight in weights if (weight.ndim == 2) == decays], "weight_decay": decay}
+        {"params": [weight for name, weight in named if (name in matrices) == decays], "weight_decay": decay}
         for decays, decay in [(True, run.weight_decay), (False, 0.0)]
     ]
     optimiser = torch.optim.AdamW(groups, lr=run.lr, betas=(0.9, 0.95), eps=1e-8)
@@ -109,15 +172,39 @@ def train_with_pytorch(run: Run) -> tuple[Run, Json]:
         samples = [torch.tensor(ids, device=run.device) for ids in run.samples()[step * BATCH : (step + 1) * BATCH]]
         supervised, mean = sum(len(ids) - 1 for ids in samples), 0.0
         for ids in samples:
-            logits = model(ids[None, :-1], use_cache=False).logits[0]
-            loss = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum") / supervised
-            loss.backward()
+            output = model(ids[None, :-1], use_cache=False)
+            loss = torch.nn.functional.cross_entropy(output.logits[0], ids[1:], reduction="sum") / supervised
+            balance = router_loss * output.aux_loss * (len(ids) - 1) / supervised if router_loss else 0
+            (loss + balance).backward()
             mean += loss.item()
         record["loss"].append(round(mean, 6))
         record["grad_norm"].append(round(torch.nn.utils.clip_grad_norm_(weights, CLIP).item(), 6))
         optimiser.step()
         optimiser.zero_grad()
+    if run.checks_export:
+        check_export(model, run)
     return run, record
+
+
+def record_cases(path: Path, runs: list[Run]) -> None:
+    cases = []
+    for run in runs:
+        name = run.model.name
+        recurrent = name.startswith("qwen3_5")
+        for eps in [None, BF16_EPS] if recurrent else [None]:
+            print(name, run.flags(), flush=True)
+            edits: Json = {"rms_norm_eps": eps} if eps else {}
+            if name in BALANCED:
+                edits |= {"output_router_logits": True, "router_aux_loss_coef": BALANCED[name]}
+            with tempfile.TemporaryDirectory() as copy:
+                model = Path(shutil.copytree(run.model, copy, dirs_exist_ok=True))
+                config = json.loads((model / "config.json").read_text())
+                config.get("text_config", config).update(edits)
+                (model / "config.json").write_text(json.dumps(config))
+                taken, record = train_with_pytorch(replace(run, model=model))
+            case = {"model": name, "config": edits, "needs_f32": recurrent and not eps, "flags": taken.flags()}
+            cases.append(json.dumps(case | record))
+    path.write_text("[\n" + ",\n".join(cases) + "\n]\n")
 
 
 def write_fixture(soliton: Path) -> None:
@@ -125,27 +212,24 @@ def write_fixture(soliton: Path) -> None:
     folder = FIXTURES / "training"
     folder.mkdir(exist_ok=True)
     write_samples(folder / "samples.jsonl", 48)
-    cases = []
-    for name, rank, lr in [(name, 0, 1e-3) for name in MODELS] + [(name, 4, 2e-3) for name in ADAPTED]:
-        recurrent = name.startswith("qwen3_5")
-        for eps in [None, BF16_EPS] if recurrent else [None]:
-            with tempfile.TemporaryDirectory() as copy:
-                model = Path(shutil.copytree(FIXTURES / "models" / name, copy, dirs_exist_ok=True))
-                if eps:
-                    config = json.loads((model / "config.json").read_text())
-                    config.get("text_config", config)["rms_norm_eps"] = eps
-                    (model / "config.json").write_text(json.dumps(config))
-                run, record = train_with_pytorch(Run(model, folder / "samples.jsonl", soliton, lr, rank))
-            case = {"model": name, "rms_norm_eps": eps, "needs_f32": recurrent and not eps, "flags": run.flags()}
-            cases.append(json.dumps(case | record))
-    (folder / "expected.json").write_text("[\n" + ",\n".join(cases) + "\n]\n")
+
+    def full(name: str) -> Run:
+        return Run(FIXTURES / "models" / name, folder / "samples.jsonl", soliton, checks_export=True)
+
+    def lora(name: str, targets: tuple[str, ...] = ()) -> Run:
+        return replace(full(name), lr=2e-3, lora=4, targets=targets)
+
+    record_cases(folder / "families.json", [run for name in FAMILIES for run in [full(name), lora(name, FAMILIES[name])]])
+    record_cases(folder / "expected.json", [*map(full, MODELS), *map(lora, ADAPTED)])
 
 
 def compare(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "samples.jsonl"
         write_samples(data, args.longest)
-        run, expected = train_with_pytorch(Run(args.model, data, args.soliton, args.lr, args.lora, device=args.device))
+        targets = tuple(args.lora_targets.split(","))
+        run = Run(args.model, data, args.soliton, args.lr, args.lora, device=args.device, targets=targets)
+        run, expected = train_with_pytorch(run)
         torch.cuda.empty_cache()
         found = run.train_with_soliton(Path(folder) / "run")
     worst, limit = 0.0, 1e-3 if args.device == "cpu" else 2e-2
@@ -165,6 +249,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--lora", type=int, default=0, help="the rank, or 0 to train every weight")
+    parser.add_argument("--lora-targets", default="all-linear", help="as in soliton train")
     parser.add_argument("--longest", type=int, default=256, help="the most tokens in a sample")
     args = parser.parse_args()
     if args.model:

@@ -241,6 +241,9 @@ pub struct Graph {
     recurrences: Vec<Recurrence>,
     pub(crate) placement: Placement,
     before_mtp: Option<ModelEnd>,
+    /// In training, each labelled row adds this times its sample's load-balancing loss: the number of experts, times the
+    /// sum over them of how often each is chosen times its mean probability. Both are means over all rows and layers.
+    pub router_loss: f32,
 }
 
 impl Graph {

@@ -33,6 +33,8 @@ pub struct Checkpoint {
     /// What was asked for: a hub id or a path.
     pub name: String,
     pub family: &'static str,
+    /// The `model_type` of a config that wraps the family's.
+    pub(crate) wrapper: Option<String>,
     pub graph: Graph,
     /// Known to fill every slot of the graph.
     pub weights: Arc<dyn TensorSource>,
@@ -40,7 +42,7 @@ pub struct Checkpoint {
     pub random_weights: bool,
     pub max_context: usize,
     /// Where the model starts to scale its queries by position, which the graph does not.
-    context_limit: Option<usize>,
+    pub(crate) context_limit: Option<usize>,
     /// Sorted, and all within the vocabulary.
     pub end_tokens: Vec<TokenId>,
     /// The checkpoint's defaults, with seed 0.
@@ -148,6 +150,7 @@ impl Checkpoint {
         Ok(Self {
             name: path.display().to_string(),
             family: config.family.name,
+            wrapper: None,
             graph: config.graph(),
             weights: layout::unpacked(&config, Style::Gguf, Arc::new(weights)),
             random_weights: false,
@@ -172,7 +175,9 @@ impl Checkpoint {
                 format!("has no {CONFIG} and no GGUF file; give the folder that holds the model"),
             ));
         }
-        let mut settings = family::text_model(Settings::read(&folder.join(CONFIG))?)?;
+        let whole = Settings::read(&folder.join(CONFIG))?;
+        let model_type = whole.text("model_type")?;
+        let mut settings = family::text_model(whole)?;
         let generation = Settings::read_or_empty(&folder.join(GENERATION_CONFIG))?;
         let mut config = Config::from_settings(&settings)?;
         let mut weights = Weights::open(folder, headers.as_deref(), &config)?;
@@ -204,6 +209,7 @@ impl Checkpoint {
         Ok(Self {
             name: folder.display().to_string(),
             family: config.family.name,
+            wrapper: model_type.filter(|name| name != config.family.name),
             graph,
             weights: layout::unpacked(&config, Style::Transformers, Arc::new(weights)),
             random_weights: false,
@@ -252,6 +258,7 @@ impl Checkpoint {
         Ok(Self {
             name: path.display().to_string(),
             family: config.family.name,
+            wrapper: None,
             graph,
             weights: Arc::new(weights),
             random_weights: true,

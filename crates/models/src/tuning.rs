@@ -1,24 +1,36 @@
-//! What training needs of a checkpoint: a start from scratch, and facts about its text.
+//! What training needs of a checkpoint: its graph, a start from scratch, and facts about its text.
 
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
 use soliton_graph::random::hash;
-use soliton_graph::{Format, SourceError, Tensor, TensorSource, TokenId, WeightRole, WeightSpec};
+use soliton_graph::{Format, Graph, SourceError, Tensor, TensorSource, TokenId, WeightRole, WeightSpec};
 
-use crate::family::{Family, llama, qwen2, qwen3, qwen3_5};
+use crate::family::config::mistral::BETA;
+use crate::family::gemma4;
 use crate::{Checkpoint, Error, Result};
 
-const TRAINABLE: [&Family; 4] = [&llama::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY, &qwen3_5::FAMILY];
+/// transformers' default.
+const ROUTER_LOSS: f64 = 0.001;
 
 impl Checkpoint {
-    pub fn check_trainable(&self) -> Result<()> {
-        let names = TRAINABLE.map(|family| family.name);
-        if names.contains(&self.family) {
-            return Ok(());
+    /// Refuses sequences that are longer than the graph has the equations for.
+    pub fn check_sequence(&self, seq: usize) -> Result<()> {
+        let Some(limit) = self.context_limit.filter(|&limit| seq > limit) else { return Ok(()) };
+        let problem = format!("scales its queries after {limit} tokens (\"{BETA}\"), which is not supported");
+        Err(Error::unsupported(self.name.as_ref(), format!("{problem}; give a --seq of at most {limit}")))
+    }
+
+    /// The graph, with the routers' auxiliary loss if the config asks for it. Gemma 4 has none.
+    pub fn training_graph(&self) -> Result<Graph> {
+        let mut graph = self.graph.clone();
+        if graph.expert_stacks().next().is_some() && self.family != gemma4::FAMILY.name {
+            let settings = self.settings()?;
+            if settings.flag("output_router_logits", false)? {
+                graph.router_loss = settings.number("router_aux_loss_coef", 0.0..=1e3)?.unwrap_or(ROUTER_LOSS) as f32;
+            }
         }
-        let problem = format!("is a {} model, which Soliton runs but cannot train", self.family);
-        Err(Error::unsupported(self.name.as_ref(), format!("{problem}; it trains {}", names.join(", "))))
+        Ok(graph)
     }
 
     /// Replaces the weights with f32 ones that are drawn as transformers draws a new model's.
@@ -43,7 +55,8 @@ impl Checkpoint {
     }
 }
 
-/// PEFT's first factor, `rank` by the matrix's columns. The second starts as zeros.
+/// PEFT's first factor, `rank` by the matrix's columns; a stack of experts needs as many ranks for each. The second
+/// starts as zeros.
 pub fn initial_lora_a(seed: u64, spec: &WeightSpec, rank: usize) -> Vec<f32> {
     let (key, bound) = (key(!seed, spec), (spec.columns as f64).sqrt().recip());
     (0..rank * spec.columns).map(|index| ((2.0 * unit(hash(key, index as u64)) - 1.0) * bound) as f32).collect()

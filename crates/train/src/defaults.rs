@@ -50,9 +50,9 @@ impl Picker<'_> {
     }
 }
 
-/// Refuses a model that cannot be trained and flags that contradict each other, before anything is read or written.
+/// Refuses sequences that the model cannot take and flags that contradict each other, before anything is read or written.
 pub fn check(request: &Request, model: &Checkpoint) -> Result<()> {
-    model.check_trainable()?;
+    request.choices.seq.map_or(Ok(()), |seq| model.check_sequence(seq))?;
     let choices = &request.choices;
     let held_out = !request.eval_data.is_empty() || choices.eval_split.is_some();
     let full = choices.lora.unwrap_or(default_rank(request, model)) == 0;

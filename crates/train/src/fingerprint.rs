@@ -8,7 +8,7 @@ use crate::Result;
 
 /// Checkpoints hold this value, so what it covers must not change.
 pub fn model(model: &Checkpoint) -> Result<String> {
-    let (graph, mut checksum) = (&model.graph, Hasher::new());
+    let (graph, mut checksum) = (&model.training_graph()?, Hasher::new());
     let mut specs: Vec<_> = graph.weights().iter().collect();
     specs.sort_by_key(|spec| &spec.name);
     for spec in specs {
@@ -25,6 +25,21 @@ pub fn model(model: &Checkpoint) -> Result<String> {
     eps.into_iter()
         .chain(heads)
         .chain(rotaries)
+        .chain(graph.nodes().iter().flat_map(|node| options(&node.op)))
+        .chain((graph.router_loss != 0.0).then_some(graph.router_loss))
         .for_each(|number| checksum.update(format!("{number:.2e};").as_bytes()));
     Ok(format!("{:08x}", checksum.finalize()))
+}
+
+/// What a config may choose about an op. Llama and the dense Qwens have none.
+fn options(op: &Op) -> Vec<f32> {
+    match *op {
+        Op::Scale { factor: number, .. } | Op::SoftCap { cap: number, .. } => vec![number],
+        Op::Attention { spec, .. } => {
+            let scale = (spec.scale != spec.heads.score_scale()).then_some(spec.scale);
+            scale.into_iter().chain(spec.window.map(|window| window as f32)).collect()
+        }
+        Op::Route { routing, .. } => vec![routing.chosen as f32, routing.renormalise.into()],
+        _ => Vec::new(),
+    }
 }

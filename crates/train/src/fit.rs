@@ -94,7 +94,7 @@ impl<'a> Fitter<'a> {
         let usable = free - free / HEADROOM_DIVISOR;
         let (flag, cap) = if memory.gpu { ("--gpu-memory", memory.gpu_memory) } else { ("--memory-budget", room) };
         let cap = cap.filter(|&cap| cap < usable).map(|cap| (flag, cap));
-        Ok(Self { model, graph: Arc::new(model.graph.clone()), trainer, job, usable, cap })
+        Ok(Self { model, graph: Arc::new(model.training_graph()?), trainer, job, usable, cap })
     }
 
     fn available(&self) -> u64 {

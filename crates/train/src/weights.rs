@@ -37,7 +37,8 @@ pub fn initialise(setup: &Setup, learner: &mut dyn Learner) -> Result<()> {
                 }
             }
             Role::LoraA(weight) => {
-                let values = initial_lora_a(seed, plan.graph.weight(weight), parameter.rows);
+                let spec = plan.graph.weight(weight);
+                let values = initial_lora_a(seed, spec, parameter.rows * parameter.columns / spec.columns);
                 arena::write(learner, Arena::Weights, parameter, 0, &values)?;
             }
             Role::LoraB(_) | Role::TokenRows(_) => {}

@@ -1,12 +1,12 @@
-//! The cases. Heads are 8, 16, 21, 64, 128 or 256 wide, since a GPU compiles kernels for each size.
+//! The cases. Heads are 8, 16, 21, 40, 64, 128, 256 or 512 wide, since a GPU compiles kernels for each size.
 
 use soliton_graph::{Format, Pairing, Recurrence};
 
 use super::rig::{Lora, Setup};
-use super::{Make, checks};
+use super::{Make, checks, families};
 use crate::{Block, Check, Shape};
 
-type Checker = fn(&mut Make<'_>, &Setup) -> Check;
+pub type Checker = fn(&mut Make<'_>, &Setup) -> Check;
 
 pub struct Case {
     pub name: &'static str,
@@ -17,28 +17,28 @@ pub struct Case {
 const EVERY_PROJECTION: &[&str] = &["q", "k", "v", "q_gate", "out", "gate", "up", "down", "qkv", "z", "a", "b"];
 
 /// One sample is shorter than a convolution, and none starts on a block's edge.
-const SHORT: &[usize] = &[19, 1, 2, 11];
+pub const SHORT: &[usize] = &[19, 1, 2, 11];
 /// Past two blocks of 64.
-const LONG: &[usize] = &[3, 131];
+pub const LONG: &[usize] = &[3, 131];
 
-fn full(shape: Shape, lengths: &'static [usize]) -> Setup {
-    Setup { shape, lengths, lora: None, recompute: false }
+pub fn full(shape: Shape, lengths: &'static [usize]) -> Setup {
+    Setup { shape, lengths, lora: None, recompute: false, router_loss: 0.0 }
 }
 
-fn lora(shape: Shape, rank: usize, targets: &'static [&'static str]) -> Setup {
+pub fn lora(shape: Shape, rank: usize, targets: &'static [&'static str]) -> Setup {
     Setup { lora: Some(Lora { rank, targets, tokens: &[] }), ..full(shape, SHORT) }
 }
 
 /// The last few tokens are common in a batch. Nine rows are more than a group of columns.
-fn with_tokens(setup: Setup) -> Setup {
+pub fn with_tokens(setup: Setup) -> Setup {
     Setup { lora: setup.lora.map(|lora| Lora { tokens: &[0, 9, 20, 21, 40, 63, 71, 72, 74], ..lora }), ..setup }
 }
 
-fn only(blocks: &[Block]) -> Shape {
+pub fn only(blocks: &[Block]) -> Shape {
     Shape { blocks: blocks.to_vec(), vocab: 75, ..Shape::small() }
 }
 
-fn attention(query: usize, kv: usize, dim: usize) -> Shape {
+pub fn attention(query: usize, kv: usize, dim: usize) -> Shape {
     Shape { width: 32, ..only(&[Block::Attention]) }.with_heads(query, kv, dim)
 }
 
@@ -135,5 +135,9 @@ pub fn all() -> Vec<Case> {
         ("train_tokens/update", checks::adamw, with_tokens(adapted())),
     ];
     let gradients = gradients().into_iter().map(|(name, setup)| (name, checks::gradients as Checker, setup));
-    gradients.chain(behaviours).map(|(name, check, setup)| Case { name, check, setup }).collect()
+    gradients
+        .chain(behaviours)
+        .chain(families::cases())
+        .map(|(name, check, setup)| Case { name, check, setup })
+        .collect()
 }

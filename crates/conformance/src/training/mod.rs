@@ -2,6 +2,7 @@
 
 mod cases;
 mod checks;
+mod families;
 mod ranks;
 mod rig;
 

@@ -1,5 +1,7 @@
 //! A learner beside the reference, with the same weights.
 
+use std::sync::Arc;
+
 use soliton_graph::autodiff::{self, Parameters, Tape};
 use soliton_graph::random::hash;
 use soliton_graph::{TokenId, WeightId, WeightRole};
@@ -16,6 +18,7 @@ pub struct Setup {
     pub lengths: &'static [usize],
     pub lora: Option<Lora>,
     pub recompute: bool,
+    pub router_loss: f32,
 }
 
 #[derive(Clone, Copy)]
@@ -89,7 +92,8 @@ pub fn close(found: &[f32], expected: &[f64], tolerance: f64) -> Check {
 
 impl Rig {
     pub fn start(make: &mut Make<'_>, setup: &Setup) -> Result<Self, Failure> {
-        let (trainer, model) = (make()?, setup.shape.model());
+        let (trainer, mut model) = (make()?, setup.shape.model());
+        Arc::make_mut(&mut model.graph).router_loss = setup.router_loss;
         let tuning = setup.lora.map_or(Tuning::Full, |Lora { rank, targets, tokens }| {
             let adapted = |&id: &WeightId| {
                 let spec = model.graph.weight(id);
@@ -142,10 +146,29 @@ impl Rig {
         let (rows, vocab) = (lengths.iter().sum::<usize>() as u64, self.plan.graph.vocab() as u64);
         let token = |bits: u64| TokenId((vocab - 1 - (bits >> 8) % if bits & 1 == 0 { 4 } else { vocab }) as u32);
         let label = |row| (row == 0 || !hash(seed + 100, row).is_multiple_of(5)).then(|| token(hash(!seed, row)));
-        Batch {
+        let mut batch = Batch {
             tokens: (0..rows).map(|row| token(hash(seed, row))).collect(),
             labels: (0..rows).map(label).collect(),
             lengths: lengths.to_vec(),
+        };
+        if self.plan.graph.expert_stacks().next().is_some() {
+            batch.samples().collect::<Vec<_>>().into_iter().for_each(|rows| self.avoid_ties(&mut batch.tokens[rows]));
+        }
+        batch
+    }
+
+    /// Changes a sample's tokens until rounding can decide no router's choice.
+    fn avoid_ties(&self, tokens: &mut [TokenId]) {
+        for round in 0.. {
+            let tape = self.tape(tokens);
+            let close: Vec<_> = (0..tokens.len()).filter(|&row| tape.routing_margin(row) < self.tolerance()).collect();
+            drop(tape);
+            if close.is_empty() {
+                return;
+            }
+            for row in close {
+                tokens[row] = TokenId((hash(round, row as u64) % self.plan.graph.vocab() as u64) as u32);
+            }
         }
     }
 

@@ -1,9 +1,8 @@
 //! The RMSNorm and RoPE of each head.
 
 use soliton_graph::blocks::RmsNorm;
-use soliton_graph::{Rotary, RotaryId};
+use soliton_graph::{MAX_HEAD_DIM, Rotary, RotaryId};
 use soliton_plan::Error;
-use soliton_plan::train::MAX_HEAD_DIM;
 use soliton_plan::train::Operand;
 
 use super::norm::through_norm;

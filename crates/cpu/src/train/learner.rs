@@ -26,9 +26,12 @@ fn temporaries(plan: &Plan) -> (usize, usize) {
     let needs = plan.learn.iter().map(|step| match &step.op {
         Op::Norm(norm) => (rows.div_ceil(ROW_SPAN), norm.out.value.width, norm.out.value.width),
         Op::Heads { head_dim, .. } => (rows.div_ceil(ROW_SPAN), *head_dim, 0),
-        Op::Attend { heads, .. } => (rows, heads.query, attention::workspace_floats(longest)),
+        Op::Normalise(norm) => (rows.div_ceil(ROW_SPAN), norm.run, 0),
+        Op::Sum(sum) => (0, 0, sum.out.value.width),
+        Op::Route(route) => (rows.div_ceil(ROW_SPAN), route.choices.routing.experts, 0),
+        Op::Attend { spec, .. } => (rows, spec.heads.query, attention::workspace_floats(longest)),
         Op::Delta(step) => (rows, step.shape.value_heads, LANES * delta::workspace_lines(&step.shape, longest)),
-        Op::Loss(loss) => (plan.target.loss_rows, loss.x.value.width, 0),
+        Op::Loss(loss) => (plan.target.loss_rows, loss.x.value.width, loss.cap.map_or(0, |_| plan.graph.vocab())),
         _ => (0, 0, 0),
     });
     needs.fold((0, 0), |most, (rows, width, own)| (most.0.max(rows * width.next_multiple_of(LANES)), most.1.max(own)))

@@ -5,8 +5,10 @@
 //! reads a view's padding, so none writes it.
 
 mod attention;
+mod cap;
 mod conv;
 mod delta;
+mod experts;
 mod gate;
 mod heads;
 mod learner;
@@ -15,6 +17,7 @@ mod norm;
 mod optimiser;
 pub mod product;
 mod store;
+mod sum;
 mod tokens;
 pub mod vector;
 mod vocabulary;
@@ -29,7 +32,7 @@ use soliton_plan::train::{Batch, Op, Operand, Pass, Plan, Step, View};
 use attention::Attend;
 pub use attention::{BLOCK, pitch};
 use conv::Conv;
-use gate::Gated;
+use gate::Glu;
 pub use heads::Angles;
 use heads::EachHead;
 use store::Store;
@@ -75,8 +78,12 @@ impl<'a, S: Simd> Run<'a, S> {
         self.positions.len()
     }
 
-    fn view(&self, View { buffer, column, width }: View) -> Buffer<'a> {
-        self.scratch.buffer(self.plan.buffer(buffer)).rows(0..self.rows()).columns(column..column + width)
+    fn rows_of(&self, view: View) -> usize {
+        self.rows() * self.plan.copies(view)
+    }
+
+    fn view(&self, view @ View { buffer, column, width }: View) -> Buffer<'a> {
+        self.scratch.buffer(self.plan.buffer(buffer)).rows(0..self.rows_of(view)).columns(column..column + width)
     }
 
     fn value(&self, operand: Operand) -> Buffer<'a> {
@@ -98,7 +105,10 @@ impl<'a, S: Simd> Run<'a, S> {
 
     /// Adds each of `rows` to a vector's gradient, unless it is frozen.
     fn add_rows(&self, rows: Matrix<'_>, vector: WeightId) -> Result<(), Error> {
-        let Some(gradient) = self.store.gradient(vector) else { return Ok(()) };
+        self.store.gradient(vector).map_or(Ok(()), |gradient| self.add_rows_to(rows, gradient))
+    }
+
+    fn add_rows_to(&self, rows: Matrix<'_>, gradient: Buffer<'_>) -> Result<(), Error> {
         self.workers.spans((rows.width, COLUMN_SPAN), rows.rows, &|columns, _| {
             // SAFETY: a step has its parameters' gradients, and each task its own columns.
             let gradient = unsafe { gradient.write(0, columns.clone()) };
@@ -109,7 +119,6 @@ impl<'a, S: Simd> Run<'a, S> {
     /// Returns what the step adds to the loss.
     fn step(&self, step: &Step, scale: f32) -> Result<f64, Error> {
         let forward = step.pass == Pass::Forward;
-        let gated = |op: Gated| if forward { op.forward(self) } else { op.backward(self) };
         match step.op {
             Op::Loss(ref loss) => return vocabulary::loss(self, loss, (!forward).then_some(scale)),
             Op::Embed { table, out } if forward => vocabulary::embed(self, table, out),
@@ -120,14 +129,30 @@ impl<'a, S: Simd> Run<'a, S> {
             Op::Linear(ref op) => linear::backward(self, op),
             Op::Delta(ref op) if forward => delta::forward(self, op),
             Op::Delta(ref op) => delta::backward(self, op),
-            Op::SwiGlu { gate, up, out } => gated(Gated { x: up, gate, silu: true, out }),
-            Op::Gate { x, gate, out } => gated(Gated { x, gate, silu: false, out }),
+            Op::Normalise(ref op) if forward => norm::normalise(self, op),
+            Op::Normalise(ref op) => norm::normalise_backward(self, op),
+            Op::Sum(ref op) if forward => sum::forward(self, op),
+            Op::Sum(ref op) => sum::backward(self, op),
+            Op::GateRow { x, gate, out } if forward => gate::gate_row(self, [x, gate, out]),
+            Op::GateRow { x, gate, out } => gate::gate_row_backward(self, [x, gate, out]),
+            Op::Route(ref op) if forward => experts::route(self, op),
+            Op::Route(ref op) => experts::route_backward(self, op, scale),
+            Op::Dispatch { choices, x, out } => experts::dispatch(self, forward, choices, [x, out]),
+            Op::Combine { choices, x, weights, out } => experts::combine(self, forward, choices, [x, weights, out]),
+            Op::Balance { ref layers, slopes } => {
+                experts::balance(self, layers, slopes);
+                Ok(())
+            }
+            Op::Glu { activation, gate, up, out } => {
+                let op = Glu { activation, gate, up, out };
+                if forward { op.forward(self) } else { op.backward(self) }
+            }
             Op::Heads { x, head_dim, norm, rotary, out } => {
                 let op = EachHead { x, head_dim, norm, rotary, out };
                 if forward { op.forward(self) } else { op.backward(self) }
             }
-            Op::Attend { heads, q, k, v, out, stats } => {
-                let op = Attend { heads, q, k, v, out, stats };
+            Op::Attend { spec, q, k, v, out, stats } => {
+                let op = Attend { spec, q, k, v, out, stats };
                 if forward { op.forward(self) } else { op.backward(self) }
             }
             Op::Conv { shape, taps, x, out } => {

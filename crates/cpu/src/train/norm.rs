@@ -1,9 +1,9 @@
-//! The add to the residual, and the RMSNorm after it.
+//! The add to the residual, and the RMSNorm after it; and the RMSNorm of any other value.
 //!
 //! A gain's gradient is summed within each span of rows, and then over the spans in order.
 
 use soliton_plan::Error;
-use soliton_plan::train::Norm;
+use soliton_plan::train::{Norm, Normalise};
 
 use super::vector::{add, dot};
 use super::{ROW_SPAN, Run};
@@ -55,6 +55,43 @@ pub fn backward<S: Simd>(run: &Run<'_, S>, norm: &Norm) -> Result<(), Error> {
     })?;
     // SAFETY: the partial sums are complete.
     run.add_rows(unsafe { partial.all() }, norm.gain)
+}
+
+fn gain<S: Simd>(run: &Run<'_, S>, norm: &Normalise) -> Vec<f32> {
+    norm.gain.map_or_else(|| vec![1.0; norm.run], |gain| run.store.vector(gain).into())
+}
+
+pub fn normalise<S: Simd>(run: &Run<'_, S>, norm: &Normalise) -> Result<(), Error> {
+    let (x, out, gain) = (run.value(norm.x), run.value(norm.out), gain(run, norm));
+    run.workers.spans((run.rows(), ROW_SPAN), x.width(), &|rows, _| {
+        for row in rows {
+            // SAFETY: each task has its own rows, and the buffers are distinct.
+            let (x, out) = unsafe { (x.row(row), out.row_mut(row)) };
+            for (x, out) in x.chunks(norm.run).zip(out.chunks_mut(norm.run)) {
+                rms_norm(run.s, x, &gain, norm.eps, out);
+            }
+        }
+    })
+}
+
+pub fn normalise_backward<S: Simd>(run: &Run<'_, S>, norm: &Normalise) -> Result<(), Error> {
+    let (x, dx, dy, gain) = (run.value(norm.x), run.gradient(norm.x), run.gradient(norm.out), gain(run, norm));
+    let partial = run.temporary(run.rows().div_ceil(ROW_SPAN), norm.run);
+    run.workers.spans((run.rows(), ROW_SPAN), x.width(), &|rows, _| {
+        // SAFETY: each task has its own row of partial sums.
+        let dgain = unsafe { partial.row_mut(rows.start / ROW_SPAN) };
+        dgain.fill(0.0);
+        for row in rows {
+            // SAFETY: each task has its own rows, and the buffers are distinct.
+            let (x, dy, dx) = unsafe { (x.row(row), dy.row(row), dx.row_mut(row)) };
+            dx.copy_from_slice(dy);
+            for (x, dx) in x.chunks(norm.run).zip(dx.chunks_mut(norm.run)) {
+                through_norm(run.s, x, (&gain, norm.eps), dx, dgain);
+            }
+        }
+    })?;
+    // SAFETY: the partial sums are complete.
+    norm.gain.map_or(Ok(()), |gain| run.add_rows(unsafe { partial.all() }, gain))
 }
 
 /// Turns the gradient of a norm's output into that of its input `x`, and adds to the gain's.

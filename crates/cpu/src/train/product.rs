@@ -59,6 +59,11 @@ impl<'a> From<Matrix<'a>> for Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows);
+        Self { bytes: &self.bytes[rows.start * self.pitch..], rows: rows.len(), ..self }
+    }
+
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         self.format.decode(self.row(row, &self.span(&(0..self.columns))), out);
     }

@@ -4,16 +4,11 @@ use soliton_graph::WeightId;
 use soliton_plan::Error;
 use soliton_plan::train::Arena;
 
-use super::vector::dot;
+use super::vector::{add_scaled, dot};
 use super::{COLUMN_SPAN, ROW_SPAN, Run};
 use crate::kernels::matmul::Matrix;
 use crate::memory::Buffer;
 use crate::simd::Simd;
-
-/// `out += scale * x`.
-fn add_scaled(out: &mut [f32], scale: f32, x: &[f32]) {
-    out.iter_mut().zip(x).for_each(|(out, x)| *out += scale * x);
-}
 
 /// # Safety
 /// The caller has `logits`.

@@ -20,6 +20,11 @@ pub fn add(out: &mut [f32], x: &[f32]) {
     }
 }
 
+/// `out += scale * x`.
+pub fn add_scaled(out: &mut [f32], scale: f32, x: &[f32]) {
+    out.iter_mut().zip(x).for_each(|(out, x)| *out += scale * x);
+}
+
 #[inline(always)]
 pub fn sigmoid<S: Simd>(s: S, x: S::Vector) -> S::Vector {
     s.div(s.splat(1.0), s.add(s.splat(1.0), probability(s, s.sub(s.splat(0.0), x))))

@@ -8,7 +8,7 @@ use soliton_plan::train::{Arena, Loss, Operand};
 
 use super::product::Product;
 use super::vector::{add, softmax};
-use super::{COLUMN_SPAN, ROW_SPAN, Run, tokens};
+use super::{COLUMN_SPAN, ROW_SPAN, Run, cap, tokens};
 use crate::memory::Buffer;
 use crate::simd::Simd;
 
@@ -50,6 +50,7 @@ pub fn logits<'a, S: Simd>(run: &Run<'a, S>, loss: &Loss, rows: &[usize]) -> Res
         rows.iter().enumerate().for_each(|(index, &row)| gathered.row_mut(index).copy_from_slice(x.row(row)));
         run.multiply(Product::new(gathered.all(), run.store.matrix(loss.weight), logits).transposed())?;
         tokens::add_logits(run, loss.weight, gathered.all(), logits)?;
+        cap::apply(run, loss.cap, logits, rows.len())?;
     }
     Ok([gathered, logits])
 }
@@ -64,16 +65,18 @@ pub fn loss<S: Simd>(run: &Run<'_, S>, loss: &Loss, scale: Option<f32>) -> Resul
     for rows in labelled.chunks(each) {
         let [gathered, logits] = logits(run, loss, rows)?;
         let losses: Vec<_> = rows.iter().map(|_| AtomicU32::new(0)).collect();
-        run.workers.spans((rows.len(), 1), logits.width(), &|span, _| {
+        run.workers.spans((rows.len(), 1), logits.width(), &|span, workspace| {
             let label = labels[rows[span.start]].expect("the row is labelled").index();
             // SAFETY: each task has its own row.
             let (logits, scale) = (unsafe { logits.row_mut(span.start) }, scale.unwrap_or(1.0));
             let right = logits[label];
+            let slopes = cap::slopes(loss.cap, logits, &mut workspace.temporary);
             let all = s.enter(
                 #[inline(always)]
                 || softmax(s, logits, scale),
             );
             logits[label] -= scale;
+            logits.iter_mut().zip(slopes).for_each(|(gradient, slope)| *gradient *= slope);
             losses[span.start].store((all - right).to_bits(), Ordering::Relaxed);
         })?;
         total += losses.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum::<f64>();

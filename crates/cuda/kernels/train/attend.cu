@@ -112,7 +112,8 @@ extern "C" __global__ void __launch_bounds__(GROUP_THREADS, KEY_BLOCKS) attend_b
     const float* own_notes = notes + stage * 2 * STREAM_ROWS + lane_id() % 4 * 2;
     const int ahead = position - at.first;
     position += STREAM_ROWS;
-    if (position >= at.sample_rows) position = at.first, head++;
+    if (position >= at.sample_rows || (WINDOW && position + 1 >= at.first + GROUP_ROWS + WINDOW))
+      position = at.first, head++;
     const float note = head < end_head ? fetch(stage ^ 1, head, position) : 0.f;
 
     Scores scores, slopes;

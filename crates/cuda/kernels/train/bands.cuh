@@ -1,9 +1,14 @@
 // What attention's three kernels share. A group of four warps keeps 64 rows of one head of one sample, a band of 16 for
 // each warp, and the block streams the rows that they meet through two stages of shared memory.
 //
-// WARPGROUPS chooses wgmma over mma. RAGGED is for heads that are not whole pieces.
+// WARPGROUPS chooses wgmma over mma. RAGGED is for heads that are not whole pieces. WINDOW, unless it is 0, is how
+// many keys a query sees.
 #pragma once
 #include "prefill/tiles.cuh"
+
+#ifndef WINDOW
+#define WINDOW 0
+#endif
 
 constexpr u32 GROUP_THREADS = 128, GROUP_ROWS = 64;
 constexpr u32 KEPT_BYTES = HEAD_TILES * TILE_BYTES;
@@ -170,9 +175,22 @@ DEVICE void finish_sums(Sums (&sums)[TILES]) {
 #endif
 }
 
+// Hides the scores whose key has left their query's window. `ahead` is as below.
+template <bool KEYS_STREAM>
+DEVICE void mask_window(Scores& scores, int ahead, float hidden) {
+  if ((KEYS_STREAM ? int(GROUP_ROWS) - ahead : ahead + int(STREAM_ROWS)) <= WINDOW) return;
+  ahead += int(lane_id() % 4 * 2) - int(own_row(0));
+#pragma unroll
+  for (int i = 0; i < int(STREAM_ROWS) / 2; i++) {
+    const int distance = ahead + i / 4 * 8 + i % 2 - i / 2 % 2 * 8;
+    if ((KEYS_STREAM ? -distance : distance) >= WINDOW) scores[i / 4][i % 4] = hidden;
+  }
+}
+
 // Hides the scores whose key comes after their query. `ahead` is the first streamed position less the first kept one.
 template <bool KEYS_STREAM>
 DEVICE void mask(Scores& scores, int ahead, float hidden) {
+  if (WINDOW) mask_window<KEYS_STREAM>(scores, ahead, hidden);
   if (KEYS_STREAM ? ahead + int(STREAM_ROWS) <= 1 : ahead >= int(GROUP_ROWS)) return;
   ahead += int(lane_id() % 4 * 2) - int(own_row(0));
 #pragma unroll

@@ -36,8 +36,10 @@ struct Queries {
         end(CAUSAL ? min(at.first + GROUPS * GROUP_ROWS, at.sample_rows) : at.sample_rows),
         keys(p.head(p.k, at, head / (p.query_heads / p.kv_heads))),
         values(p.head(p.v, at, head / (p.query_heads / p.kv_heads))) {
-    fetch(0);
+    fetch(start());
   }
+
+  DEVICE u32 start() const { return WINDOW ? max(int(at.first) + 1 - WINDOW, 0) / STREAM_ROWS * STREAM_ROWS : 0; }
 
   DEVICE char* stage(u32 position) const { return stages + position / STREAM_ROWS % 2 * 2 * STREAM_BYTES; }
 
@@ -57,7 +59,7 @@ struct Queries {
   template <class Visit>
   DEVICE void stream(Visit visit) const {
 #pragma unroll 1
-    for (u32 position = 0; position < end; position += STREAM_ROWS) {
+    for (u32 position = start(); position < end; position += STREAM_ROWS) {
       if (position + STREAM_ROWS < end) fetch(position + STREAM_ROWS);
       if (!CAUSAL || GROUPS == 1 || position < first + GROUP_ROWS)
         visit(stage(position), stage(position) + STREAM_BYTES, int(position - first));
@@ -82,7 +84,9 @@ DEVICE void attend_forwards(const Attend& p) {
   char* const queries = block.keep(p.head(p.q, block.at, block.head), 0);
   const float scale = p.scale * LOG2_E;
   Sums out[HEAD_TILES] = {};
-  float tops[2] = {minus_infinity(), minus_infinity()}, totals[2] = {};
+  // A window can hide all of a row's first scores.
+  const float lowest = WINDOW ? -1e30f : minus_infinity();
+  float tops[2] = {lowest, lowest}, totals[2] = {};
   await_stage();
 
   block.stream([&](const char* keys, const char* values, int ahead) {

@@ -9,8 +9,10 @@ struct GatedBack {
   Extent extent;
 };
 
-// `activation` gives its value and its slope.
-template <class Activation>
+constexpr float LIMIT = 7.f;
+
+// `activation` gives its value and its slope. If it CLAMPS, the input is held within the limit, and has 1 added.
+template <bool CLAMPS = false, class Activation>
 DEVICE void gated_back(const GatedBack& p, Activation activation) {
   u32 row, column;
   if (!p.extent.locate(row, column)) return;
@@ -19,7 +21,9 @@ DEVICE void gated_back(const GatedBack& p, Activation activation) {
 #pragma unroll
   for (u32 i = 0; i < PIECE; i++) {
     const float2 at = activation(gate.at[i]);
-    gate.at[i] = gradient.at[i] * input.at[i] * at.y, input.at[i] = gradient.at[i] * at.x;
+    const bool passes = !CLAMPS || fabsf(input.at[i]) <= LIMIT;
+    if (CLAMPS) input.at[i] = fminf(fmaxf(input.at[i], -LIMIT), LIMIT) + 1.f;
+    gate.at[i] = gradient.at[i] * input.at[i] * at.y, input.at[i] = passes ? gradient.at[i] * at.x : 0.f;
   }
   store_piece(p.gate_gradient.row(row) + column, gate);
   store_piece(p.input_gradient.row(row) + column, input);
@@ -31,6 +35,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) swiglu_back(const GatedBac
 
 extern "C" __global__ void __launch_bounds__(THREADS) gate_back(const GatedBack p) {
   gated_back(p, [](float x) { return float2{sigmoid(x), sigmoid(x) * sigmoid(-x)}; });
+}
+
+// See glu_factors in activation.cuh for these two.
+extern "C" __global__ void __launch_bounds__(THREADS) geglu_back(const GatedBack p) {
+  gated_back(p, [](float x) {
+    constexpr float LINEAR = 1.5957691216057308f, CUBIC = 0.044715f * LINEAR;
+    const float open = sigmoid(x * fmaf(CUBIC * x, x, LINEAR));
+    return float2{x * open, open * fmaf(x * fmaf(3.f * CUBIC * x, x, LINEAR), 1.f - open, 1.f)};
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) clamped_swiglu_back(const GatedBack p) {
+  gated_back<true>(p, [](float x) {
+    const float low = fminf(x, LIMIT);
+    return float2{low * sigmoid(1.702f * low), x <= LIMIT ? silu_slope(1.702f * x) : 0.f};
+  });
 }
 
 struct SumRows {
@@ -113,17 +133,28 @@ struct CrossEntropy {
   const u32* labels;
   float* losses;
   u32 vocab, learns;
-  float scale, unused;
+  float scale, cap;
 };
+
+#ifndef CAPPED
+#define CAPPED 0
+#endif
+
+// As soft_cap in activation.cuh.
+DEVICE float capped(float x, float cap) {
+  return CAPPED ? fmaf(2.f * cap, sigmoid(__fdividef(2.f * x, cap)), -cap) : x;
+}
 
 // A block for each row. If it learns, the logits become `scale` times their gradient.
 extern "C" __global__ void __launch_bounds__(1024, 2) cross_entropy(const CrossEntropy p) {
   float* const room = reinterpret_cast<float*>(dynamic_shared());
   bf16* const row = p.logits.row(blockIdx.x);
   const u32 label = p.labels[blockIdx.x], pieces = div_up(p.vocab, PIECE);
-  const float wanted = to_float(row[label]);
+  const float wanted = capped(to_float(row[label]), p.cap);
   auto load = [&](u32 piece) {
     Piece x = load_piece(row + piece * PIECE);
+#pragma unroll
+    for (u32 i = 0; i < PIECE; i++) x.at[i] = capped(x.at[i], p.cap);
     if (piece + 1 == pieces)
 #pragma unroll
       for (u32 i = 0; i < PIECE; i++) x.at[i] = piece * PIECE + i < p.vocab ? x.at[i] : minus_infinity();
@@ -156,8 +187,11 @@ extern "C" __global__ void __launch_bounds__(1024, 2) cross_entropy(const CrossE
   for (int piece = int(pieces - 1 - threadIdx.x); piece >= 0; piece -= int(blockDim.x)) {
     Piece x = load(piece);
 #pragma unroll
-    for (u32 i = 0; i < PIECE; i++)
+    for (u32 i = 0; i < PIECE; i++) {
+      const float tanh = CAPPED ? fmaxf(__fdividef(x.at[i], p.cap), -1.f) : 0.f;
       x.at[i] = p.scale * (fast_exp2(fmaf(x.at[i], LOG2_E, -log_total)) - (piece * PIECE + i == label ? 1.f : 0.f));
+      if (CAPPED) x.at[i] *= fmaf(-tanh, tanh, 1.f);
+    }
     store_piece(row + piece * PIECE, x);
   }
 }

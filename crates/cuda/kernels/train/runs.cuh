@@ -56,3 +56,19 @@ DEVICE float block_sum(float x, float* room) {
   __syncthreads();
   return warp_sum(lane_id() < blockDim.x / 32 ? room[lane_id()] : 0.f);
 }
+
+// For a kernel whose warps each have work of their own.
+DEVICE u32 warp_in_grid() { return blockIdx.x * (Extent::THREADS / 32) + threadIdx.x / 32; }
+
+// A warp writes `factor` times a row, and returns that row's dot product with `other`, if there is one.
+DEVICE float scale_row(const bf16* from, float factor, bf16* to, const bf16* other, u32 width) {
+  float dot = 0.f;
+  for (u32 column = lane_id() * PIECE; column < width; column += 32 * PIECE) {
+    Piece x = load_piece(from + column);
+    const Piece y = other ? load_piece(other + column) : Piece{};
+#pragma unroll
+    for (u32 i = 0; i < PIECE; i++) dot = fmaf(x.at[i], y.at[i], dot), x.at[i] *= factor;
+    store_piece(to + column, x);
+  }
+  return warp_sum(dot);
+}

@@ -1,4 +1,4 @@
-//! Training: each step is launched whole on one stream, and the host waits once for a batch.
+//! Training: each step is launched whole on one stream, and the host waits once for a batch and for each route.
 //!
 //! Activations and the weights in products are bf16. The residual, the master weights, the moments and every sum are f32.
 //! There are no atomics: a sum over rows is a product, or partial sums that are added in a fixed order.

@@ -33,12 +33,12 @@ impl Program {
     pub fn load(device: &Device, plan: Verified, source: &dyn TensorSource, sizes: &Sizes) -> Result<Self, Error> {
         let plain = Options { pin: false, twelve_bits: Some(false), ..Options::default() };
         let frozen = sizes.frozen.map(|_| Weights::load(device, &plan.graph, source, &plain)).transpose()?;
-        let table = frozen.as_ref().map_or(Packing::DENSE, |frozen| frozen.packing(plan.table()));
+        let packing = |table| frozen.as_ref().map_or(Packing::DENSE, |frozen| frozen.packing(table));
         let buffer = |bytes| DeviceBuffer::zeroed(device, bytes, "a batch's activations");
         let turns = |rotary| DeviceBuffer::from_slice(device, &heads::turns(rotary, plan.target.sample_rows), "RoPE");
         Ok(Self {
             device: device.clone(),
-            kernels: Kernels::load(device, &plan, table)?,
+            kernels: Kernels::load(device, &plan, packing)?,
             arenas: Arenas::new(device, plan.arena_len())?,
             frozen,
             turns: plan.graph.rotaries().iter().map(turns).collect::<Result<_, _>>()?,

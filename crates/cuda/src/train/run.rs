@@ -4,9 +4,11 @@
 //! batch, which was checked; the weights have the graph's shapes; and [`Sizes`](super::sizes::Sizes) made room for
 //! what each step puts in the work buffer and the tile. No row past the batch's end is read or written.
 
+use std::collections::HashMap;
+
 use bytemuck::Pod;
-use soliton_graph::{TokenId, WeightId};
-use soliton_plan::train::{Arena, Operand, Pass, View};
+use soliton_graph::WeightId;
+use soliton_plan::train::{Arena, Batch, Grouping, Operand, Pass, View};
 use soliton_plan::{BufferId, COLUMN_GROUP, Error};
 
 use super::inputs::Inputs;
@@ -21,9 +23,11 @@ pub struct Run<'a> {
     pub program: &'a Program,
     pub gemm: &'a mut Gemm,
     pub profile: Option<&'a mut Profile>,
-    pub tokens: &'a [TokenId],
+    pub batch: &'a Batch,
     pub rows: usize,
     pub inputs: Inputs,
+    /// Of each route so far, by the buffer of its choices.
+    pub groupings: HashMap<BufferId, Grouping>,
     /// Multiplies the loss's gradient.
     pub scale: f32,
 }
@@ -80,7 +84,16 @@ impl Run<'_> {
     /// Adds `count` partial sums to a vector's gradient, unless it is frozen.
     pub fn add_partials(&mut self, weight: WeightId, partials: Matrix, count: usize) -> Result<(), Error> {
         let Some(Matrix { address: gradient, .. }) = self.weight_gradient(weight) else { return Ok(()) };
-        let width = self.program.plan.graph.weight(weight).columns;
+        self.add_partials_to(gradient, self.program.plan.graph.weight(weight).columns, partials, count)
+    }
+
+    pub fn add_partials_to(
+        &mut self,
+        gradient: u64,
+        width: usize,
+        partials: Matrix,
+        count: usize,
+    ) -> Result<(), Error> {
         let add = AddPartials { partials, gradient, count: count as u32, width: width as u32 };
         self.launch(&self.program.kernels.add_partials, width.div_ceil(COLUMN_GROUP), &add)
     }

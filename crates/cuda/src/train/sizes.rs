@@ -36,7 +36,7 @@ pub struct Sizes {
 impl Sizes {
     pub fn of(device: &Device, plan: &Plan, source: &dyn TensorSource) -> Result<Self, Error> {
         assert_eq!(plan.target.activations, Element::Bf16, "the plan was compiled for this back end");
-        kernels::shapes(plan)?;
+        kernels::check(plan)?;
         let (graph, rows) = (&plan.graph, plan.target.rows);
         if (0..graph.weights().len()).any(|index| graph.home(WeightId::from_index(index)) != Home::Device) {
             let why = "some of its weights stay on the host, and training needs them all on the GPU";
@@ -60,9 +60,13 @@ pub fn loss_input_bytes(plan: &Plan, width: usize) -> usize {
     plan.target.loss_rows * padded(width) * (Element::Bf16.bytes() + Element::F32.bytes())
 }
 
+pub fn partial_bytes(count: usize, width: usize) -> usize {
+    count * padded(width) * WORD
+}
+
 /// For a step in either direction.
 fn work_bytes(device: &Device, plan: &Plan, step: &Step) -> usize {
-    let (rows, partials) = (plan.target.rows, |count, width| count * padded(width) * WORD);
+    let (rows, partials) = (plan.target.rows, partial_bytes);
     match step.op {
         Op::Embed { .. } => (2 * rows + 1) * WORD,
         Op::Norm(ref step) => partials(norm::partials(device, step.out.value.width), step.out.value.width),
@@ -71,8 +75,15 @@ fn work_bytes(device: &Device, plan: &Plan, step: &Step) -> usize {
             partials(PARTIALS, biased.map(|part| part.width).max().unwrap_or(0))
         }
         Op::Heads { head_dim, .. } => partials(heads::partials(device), head_dim),
-        Op::Attend { heads, .. } => heads.query * rows * WORD,
-        Op::SwiGlu { .. } | Op::Gate { .. } => 0,
+        Op::Attend { spec, .. } => spec.heads.query * rows * WORD,
+        Op::Normalise(ref step) => partials(PARTIALS, step.run) + rows * step.x.value.width / step.run * WORD,
+        Op::Route(ref step) => step.expert_scales.map_or(0, |_| partials(rows, step.choices.routing.experts)),
+        Op::Sum(_)
+        | Op::Glu { .. }
+        | Op::GateRow { .. }
+        | Op::Dispatch { .. }
+        | Op::Combine { .. }
+        | Op::Balance { .. } => 0,
         Op::Conv { shape, .. } => partials(PARTIALS, shape.channels() * shape.taps),
         Op::Delta(ref delta) => recurrent::table_bytes(delta.shape, rows).iter().sum(),
         Op::Loss(ref step) => {
@@ -82,17 +93,18 @@ fn work_bytes(device: &Device, plan: &Plan, step: &Step) -> usize {
 }
 
 fn tile_bytes(plan: &Plan, layout: &Layout) -> usize {
+    // Each weight, with the rows of it that one product takes.
     let multiplied = |step: &Step| match &step.op {
-        Op::Linear(linear) => linear.parts.iter().map(|part| part.weight).collect(),
-        Op::Loss(loss) => vec![loss.weight],
+        Op::Linear(linear) => linear.parts.iter().map(|part| (part.weight, part.width)).collect(),
+        Op::Loss(loss) => vec![(loss.weight, plan.graph.vocab())],
         _ => vec![],
     };
-    let bytes = |weight| {
+    let bytes = |(weight, rows)| {
         let spec = plan.graph.weight(weight);
-        let pieces = unpacked_rows(padded(spec.rows), padded(spec.columns));
+        let pieces = unpacked_rows(padded(rows), padded(spec.columns));
         pieces.map(|rows| rows.len() * padded(spec.columns) * Element::Bf16.bytes()).max()
     };
-    let is_packed = |&weight: &_| layout.packing(weight) != Packing::DENSE;
+    let is_packed = |&(weight, _): &_| layout.packing(weight) != Packing::DENSE;
     plan.evaluate.iter().flat_map(multiplied).filter(is_packed).filter_map(bytes).max().unwrap_or(0)
 }
 

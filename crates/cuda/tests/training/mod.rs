@@ -12,7 +12,8 @@ fn conforms(group: &str, options: Options) {
 }
 
 conformance!(training::names();
-    train_gradients train_attention train_delta train_lora train_tokens train_batches train_forward train_repeat train_update);
+    train_gradients train_attention train_delta train_lora train_tokens train_batches train_forward train_repeat train_update
+    train_blocks train_experts);
 
 #[test]
 #[ignore = "needs an NVIDIA GPU and NCCL"]

@@ -3,7 +3,11 @@
 use super::{Matrix, Normalised, Parameters, Pullback, add, dot, sigmoid, silu, softmax, zeros_like};
 use crate::{AttentionSpec, Recurrence, WeightId};
 
-pub(super) fn attention<'a>([q, k, v]: [Matrix; 3], spec: AttentionSpec) -> (Matrix, Pullback<'a>) {
+pub(super) fn attention<'a>(
+    [q, k, v]: [Matrix; 3],
+    parameters: &Parameters,
+    spec: AttentionSpec,
+) -> (Matrix, Pullback<'a>) {
     let heads = spec.heads;
     let scale = f64::from(spec.scale);
     let columns = move |head: usize| head * heads.dim..(head + 1) * heads.dim;
@@ -13,22 +17,27 @@ pub(super) fn attention<'a>([q, k, v]: [Matrix; 3], spec: AttentionSpec) -> (Mat
     };
     let (mut y, mut shares) = (zeros_like(&q), Vec::new());
     for (row, own, kv) in queries(q.len()) {
-        let scores: Vec<_> = k[..=row].iter().map(|k| scale * dot(&q[row][own.clone()], &k[kv.clone()])).collect();
-        let share = softmax(&scores);
-        share.iter().zip(&v).for_each(|(&share, v)| add(&mut y[row][own.clone()], share, &v[kv.clone()]));
+        let first = spec.first_visible(row);
+        let scores = k[first..=row].iter().map(|k| scale * dot(&q[row][own.clone()], &k[kv.clone()]));
+        let sink = spec.sinks.map(|id| parameters.weights[id.index()][own.start / heads.dim]);
+        let share = softmax(&scores.chain(sink).collect::<Vec<_>>());
+        share.iter().zip(&v[first..=row]).for_each(|(&share, v)| add(&mut y[row][own.clone()], share, &v[kv.clone()]));
         shares.push(share);
     }
-    let pullback = move |dy: &Matrix, _: &mut Parameters| {
+    let pullback = move |dy: &Matrix, total: &mut Parameters| {
         let [mut dq, mut dk, mut dv] = [&q, &k, &v].map(zeros_like);
         for ((row, own, kv), share) in queries(q.len()).zip(shares) {
-            let dy = &dy[row][own.clone()];
-            let dshare: Vec<_> = v[..=row].iter().map(|v| dot(dy, &v[kv.clone()])).collect();
+            let (dy, first) = (&dy[row][own.clone()], spec.first_visible(row));
+            let dshare: Vec<_> = v[first..=row].iter().map(|v| dot(dy, &v[kv.clone()])).collect();
             let mean = dot(&share, &dshare);
-            for seen in 0..=row {
-                let dscore = scale * share[seen] * (dshare[seen] - mean);
-                add(&mut dv[seen][kv.clone()], share[seen], dy);
+            for (seen, (&share, dshare)) in (first..).zip(share.iter().zip(&dshare)) {
+                let dscore = scale * share * (dshare - mean);
+                add(&mut dv[seen][kv.clone()], share, dy);
                 add(&mut dk[seen][kv.clone()], dscore, &q[row][own.clone()]);
                 add(&mut dq[row][own.clone()], dscore, &k[seen][kv.clone()]);
+            }
+            if let Some(id) = spec.sinks {
+                total.weights[id.index()][own.start / heads.dim] -= share[dshare.len()] * mean;
             }
         }
         vec![dq, dk, dv]

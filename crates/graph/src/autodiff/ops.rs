@@ -1,7 +1,10 @@
 //! The ops that take each row by itself. Each returns its result and its pullback, in which `dx` is the gradient of `x`.
 
-use super::{Matrix, Normalised, Parameters, Pullback, add, dot, zeros_like};
-use crate::{Rotary, TokenId, WeightId};
+use std::f64::consts::PI;
+use std::ops::Range;
+
+use super::{Matrix, Normalised, Parameters, Pullback, add, dot, sigmoid, silu, zeros_like};
+use crate::{Activation, Rotary, TokenId, WeightId};
 
 pub(super) fn embedding<'a>(
     tokens: &'a [TokenId],
@@ -88,6 +91,20 @@ pub(super) fn rms_norm(x: Matrix, parameters: &Parameters, id: WeightId, eps: f6
     (y, Box::new(pullback))
 }
 
+pub(super) fn gainless_norm<'a>(x: Matrix, n: usize, eps: f64) -> (Matrix, Pullback<'a>) {
+    let y = x.iter().map(|x| x.chunks(n).flat_map(|run| Normalised::new(run, n, eps).value).collect()).collect();
+    let pullback = move |dy: &Matrix, _: &mut Parameters| {
+        let mut dx = zeros_like(&x);
+        for ((x, dx), dy) in x.iter().zip(&mut dx).zip(dy) {
+            for ((x, dx), dy) in x.chunks(n).zip(dx.chunks_mut(n)).zip(dy.chunks(n)) {
+                Normalised::new(x, n, eps).pull_back(dy, dx);
+            }
+        }
+        vec![dx]
+    };
+    (y, Box::new(pullback))
+}
+
 pub(super) fn rope(x: Matrix, head_dim: usize, rotary: &Rotary) -> (Matrix, Pullback<'_>) {
     let (half, scale) = (rotary.frequencies.len(), f64::from(rotary.scale));
     let turn = move |mut x: Matrix, direction: f64| {
@@ -106,7 +123,7 @@ pub(super) fn rope(x: Matrix, head_dim: usize, rotary: &Rotary) -> (Matrix, Pull
 }
 
 /// `f` gives a result, and its slope in each argument.
-pub(super) fn pointwise<'a>(a: Matrix, b: Matrix, f: fn(f64, f64) -> (f64, [f64; 2])) -> (Matrix, Pullback<'a>) {
+pub(super) fn pointwise<'a>(a: Matrix, b: Matrix, f: impl Fn(f64, f64) -> (f64, [f64; 2])) -> (Matrix, Pullback<'a>) {
     let each = |pick: &dyn Fn((f64, [f64; 2])) -> f64| -> Matrix {
         a.iter().zip(&b).map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| pick(f(a, b))).collect()).collect()
     };
@@ -115,4 +132,61 @@ pub(super) fn pointwise<'a>(a: Matrix, b: Matrix, f: fn(f64, f64) -> (f64, [f64;
         slopes.map(|slopes| slopes.iter().zip(dy).map(|(slopes, dy)| times(slopes, dy)).collect()).into()
     };
     (each(&|(value, _)| value), Box::new(pullback))
+}
+
+pub(super) fn glu<'a>(gate: Matrix, up: Matrix, activation: Activation) -> (Matrix, Pullback<'a>) {
+    let [limit, alpha] = [Activation::LIMIT, Activation::ALPHA].map(f64::from);
+    pointwise(gate, up, |gate, up| {
+        // Each factor, with its slope.
+        let (open, up) = match activation {
+            Activation::Sigmoid => ((sigmoid(gate), sigmoid(gate) * sigmoid(-gate)), (up, 1.0)),
+            Activation::Silu => (silu(gate), (up, 1.0)),
+            Activation::GeluTanh => {
+                let root = (2.0 / PI).sqrt();
+                let tanh = (root * (gate + 0.044715 * gate.powi(3))).tanh();
+                let tanh_slope = (1.0 - tanh * tanh) * root * (1.0 + 3.0 * 0.044715 * gate * gate);
+                ((0.5 * gate * (1.0 + tanh), 0.5 * (1.0 + tanh + gate * tanh_slope)), (up, 1.0))
+            }
+            Activation::ClampedSwiglu => {
+                let (value, slope) = silu(alpha * gate.min(limit));
+                let open = (value / alpha, slope * f64::from(gate <= limit));
+                (open, (up.clamp(-limit, limit) + 1.0, f64::from(up.abs() <= limit)))
+            }
+        };
+        (open.0 * up.0, [open.1 * up.0, open.0 * up.1])
+    })
+}
+
+/// `f` gives a result and its slope.
+fn map<'a>(x: Matrix, f: impl Fn(f64) -> (f64, f64)) -> (Matrix, Pullback<'a>) {
+    let (y, slopes): (Matrix, Matrix) = x.iter().map(|x| x.iter().map(|&x| f(x)).unzip()).unzip();
+    (y, Box::new(move |dy, _| vec![slopes.iter().zip(dy).map(|(slopes, dy)| times(slopes, dy)).collect()]))
+}
+
+pub(super) fn scale<'a>(x: Matrix, factor: f64) -> (Matrix, Pullback<'a>) {
+    map(x, |x| (factor * x, factor))
+}
+
+pub(super) fn soft_cap<'a>(x: Matrix, cap: f64) -> (Matrix, Pullback<'a>) {
+    map(x, |x| (cap * (x / cap).tanh(), (x / cap).cosh().powi(-2)))
+}
+
+pub(super) fn gate_row<'a>(x: Matrix, gate: Matrix) -> (Matrix, Pullback<'a>) {
+    let spread = gate.iter().map(|gate| vec![gate[0]; x[0].len()]).collect();
+    let (y, pullback) = glu(spread, x, Activation::Sigmoid);
+    let pullback = move |dy: &Matrix, total: &mut Parameters| {
+        let mut both = pullback(dy, total);
+        vec![both.remove(1), both[0].iter().map(|dspread| vec![dspread.iter().sum()]).collect()]
+    };
+    (y, Box::new(pullback))
+}
+
+pub(super) fn columns<'a>(x: Matrix, columns: Range<usize>) -> (Matrix, Pullback<'a>) {
+    let y = x.iter().map(|x| x[columns.clone()].to_vec()).collect();
+    let pullback = move |dy: &Matrix, _: &mut Parameters| {
+        let mut dx = zeros_like(&x);
+        dx.iter_mut().zip(dy).for_each(|(dx, dy)| add(&mut dx[columns.start..], 1.0, dy));
+        vec![dx]
+    };
+    (y, Box::new(pullback))
 }

@@ -12,7 +12,7 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use soliton_graph::{Format, WeightId, WeightRole};
 
-use super::{Adapter, OTHER_BASE, modules};
+use super::{Adapter, OTHER_BASE};
 use crate::{Checkpoint, Error, Result, files};
 
 pub const SAMPLE: &str = "base_sample.json";
@@ -86,7 +86,7 @@ impl Checkpoint {
         let tensor = self.weights.tensor(self.graph.weight(weight))?;
         let row = tensor.decode_row(0);
         let mut values = row.clone();
-        let mut slots = modules::of(&self.graph).into_iter().flat_map(|module| module.slots);
+        let mut slots = self.modules().into_iter().flat_map(|module| module.slots);
         if let Some(slot) = slots.find(|slot| slot.weight == weight) {
             slot.columns.iter().zip(row).for_each(|(&column, value)| values[column] = value);
         }

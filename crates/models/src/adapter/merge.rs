@@ -95,7 +95,9 @@ impl Merged {
             let (rows, factors) = (token_rows.remove(&weight).unwrap_or_default(), factors.remove(&weight));
             match &factors {
                 Some(Factors { rank, a, b, .. }) => {
-                    assert_eq!([a.len(), b.len()], [rank * spec.columns, spec.rows * rank], "{}", spec.name);
+                    let stack = model.graph.expert_stacks().find(|&(stack, _)| stack == weight);
+                    let columns = spec.columns * stack.map_or(1, |(_, routing)| routing.experts);
+                    assert_eq!([a.len(), b.len()], [rank * columns, spec.rows * rank], "{}", spec.name);
                 }
                 None if rows.is_empty() => continue,
                 None => {}

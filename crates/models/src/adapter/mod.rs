@@ -24,7 +24,11 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 /// What PEFT puts before a module's name, and after it for each factor.
 const PREFIX: &str = "base_model.model.";
 const FACTORS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
-/// After it for the rows of `trainable_token_indices`. Despite the name, they replace the base's.
+/// PEFT wraps a module once for each parameter that it adapts, and has this after the name of the first of two.
+const INNER: &str = ".base_layer";
+/// The first release of PEFT that lays out experts' factors as we do. Earlier ones exchange the two.
+const EXPERTS_SINCE: [u32; 3] = [0, 19, 1];
+/// After a module's name for the rows of `trainable_token_indices`. Despite the name, they replace the base's.
 const TOKEN_ROWS: &str = ".token_adapter.trainable_tokens_delta";
 
 const OTHER_BASE: &str = "give the model that the adapter was trained on";
@@ -41,13 +45,14 @@ pub struct Adapter {
 /// Rows that replace a matrix's own, before any factors are added.
 pub type TokenRows = BTreeMap<TokenId, Vec<f32>>;
 
-/// Adds `alpha / rank` times `b · a` to a matrix. Both are row-major.
+/// Adds `alpha / rank` times `b · a` to a matrix. Both are row-major. In a stack, each expert has its own
+/// columns of `a` and its own rows of `b`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Factors {
     pub weight: WeightId,
     pub rank: usize,
     pub alpha: f32,
-    /// `rank` by the matrix's columns.
+    /// `rank` by the matrix's columns, for each expert.
     pub a: Vec<f32>,
     /// The matrix's rows by `rank`.
     pub b: Vec<f32>,
@@ -55,7 +60,9 @@ pub struct Factors {
 
 impl Factors {
     fn add_to(&self, row: usize, values: &mut [f32]) {
-        for (&b, a) in self.b[row * self.rank..].iter().zip(self.a.chunks(values.len())) {
+        let experts = self.a.len() / (self.rank * values.len());
+        let expert = row * experts / (self.b.len() / self.rank);
+        for (&b, a) in self.b[row * self.rank..].iter().zip(self.a.chunks(values.len()).skip(expert).step_by(experts)) {
             let b = b * self.scale();
             values.iter_mut().zip(a).for_each(|(value, a)| *value += b * a);
         }

@@ -13,15 +13,16 @@ use crate::settings::Settings;
 
 const MAX_RANK: usize = 1 << 16;
 const MAX_ALPHA: f64 = 1e9;
+pub const PARAMETERS: &str = "target_parameters";
+pub const VERSION: &str = "peft_version";
 pub const TOKEN_INDICES: &str = "trainable_token_indices";
 
-const UNSUPPORTED: [(&str, &str); 8] = [
+const UNSUPPORTED: [(&str, &str); 7] = [
     ("use_dora", "DoRA is"),
     ("modules_to_save", "whole modules in an adapter are"),
     ("lora_bias", "trained biases are"),
     ("fan_in_fan_out", "transposed weights are"),
     ("layer_replication", "repeated layers are"),
-    ("target_parameters", "adapters on bare parameters are"),
     ("alora_invocation_tokens", "activated LoRA is"),
     ("use_qalora", "QA-LoRA is"),
 ];
@@ -38,6 +39,10 @@ pub struct Options {
     pub base: Option<String>,
     /// The tokens whose rows are trained in the embedding's table, and in the head, in the order of those rows.
     pub tokens: [Vec<TokenId>; 2],
+    /// Of the PEFT that wrote it, or empty.
+    pub version: Vec<u32>,
+    /// The ends of the names of bare parameters that it adapts.
+    parameters: Vec<String>,
     rank: usize,
     alpha: f64,
     rank_stabilised: bool,
@@ -49,9 +54,12 @@ impl Options {
     pub fn read(path: &Path) -> Result<Self> {
         let settings = Settings::read(path)?;
         refuse_variants(&settings)?;
+        let version = settings.text(VERSION)?.unwrap_or_default();
         Ok(Self {
             base: settings.text("base_model_name_or_path")?.filter(|name| !name.is_empty()),
             tokens: trained_tokens(&settings)?,
+            version: version.split('.').map_while(|part| part.parse().ok()).collect(),
+            parameters: settings.get(PARAMETERS, "a list of names")?.unwrap_or_default(),
             rank: settings.count("r", 1..=MAX_RANK)?.unwrap_or(8),
             alpha: settings.number("lora_alpha", -MAX_ALPHA..=MAX_ALPHA)?.unwrap_or(8.0),
             rank_stabilised: settings.flag("use_rslora", false)?,
@@ -62,6 +70,9 @@ impl Options {
 
     /// A module's rank, and the alpha that gives its scale when divided by that.
     pub fn of(&self, module: &str) -> (usize, f32) {
+        let weight = format!("{module}.weight");
+        let is_bare = self.parameters.iter().any(|end| weight == *end || weight.ends_with(&format!(".{end}")));
+        let module = if is_bare { &weight } else { module };
         let find =
             |patterns: &[(Regex, f64)]| patterns.iter().find(|(key, _)| key.is_match(module)).map(|found| found.1);
         let rank = find(&self.ranks).map_or(self.rank, |rank| rank as usize).clamp(1, MAX_RANK);

@@ -8,9 +8,12 @@ use safetensors::tensor::TensorView;
 use soliton_graph::{TokenId, WeightId};
 
 use super::base::are_copies;
-use super::modules::{self, HEAD, Module, TABLE};
+use super::modules::{EXPERTS, HEAD, Module, STACKS, TABLE};
 use super::options::Options;
-use super::{Adapter, CONFIG, FACTORS, Factors, MERGE_WITH_PEFT, OTHER_BASE, PREFIX, TOKEN_ROWS, TokenRows, WEIGHTS};
+use super::{
+    Adapter, CONFIG, EXPERTS_SINCE, FACTORS, Factors, INNER, MERGE_WITH_PEFT, OTHER_BASE, PREFIX, TOKEN_ROWS,
+    TokenRows, WEIGHTS,
+};
 use crate::mapped::Region;
 use crate::{Checkpoint, Error, Result, files, weights};
 
@@ -38,10 +41,6 @@ impl Saved<'_> {
 impl Checkpoint {
     /// The PEFT adapter in `folder`, in the layout of this checkpoint's graph. It unties the head if the adapter does.
     pub fn read_adapter(&mut self, folder: &Path) -> Result<Adapter> {
-        if self.graph.expert_stacks().next().is_some() {
-            let problem = format!("{} is a mixture of experts, which cannot take an adapter", self.name);
-            return Err(Error::unsupported(folder, format!("{problem}; merge it with PEFT's merge_and_unload")));
-        }
         find_files(folder)?;
         let (options, path) = (Options::read(&folder.join(CONFIG))?, &folder.join(WEIGHTS));
         let bytes = Region::map(path)?.bytes();
@@ -49,12 +48,22 @@ impl Checkpoint {
         let saved = by_module(path, &file)?;
 
         let mut adapter = Adapter { factors: Vec::new(), token_rows: self.read_token_rows(path, &options, &saved)? };
-        let modules = modules::of(&self.graph);
+        let modules = self.all_modules();
         for (name, saved) in saved.iter().filter(|(_, saved)| saved.has_factors()) {
             if name == TABLE {
                 adapter.factors.push(self.table_factors(path, options.of(&saved.name), saved)?);
-            } else if let Some(module) = modules.iter().find(|module| module.name == name) {
-                adapter.factors.extend(factors(path, module, options.of(&saved.name), saved)?);
+            } else if let Some(module) = find_module(&modules, name, saved) {
+                let name = match module.experts {
+                    None => saved.name.clone(),
+                    Some(_) if options.version[..] >= EXPERTS_SINCE[..] => {
+                        format!("{}.{}", saved.name.trim_end_matches(INNER), module.kind())
+                    }
+                    Some(_) => {
+                        let problem = "adapts experts, and is from a PEFT before 0.19.1, which lays them out otherwise";
+                        return Err(Error::unsupported(path, format!("{problem}; {MERGE_WITH_PEFT}")));
+                    }
+                };
+                adapter.factors.extend(factors(path, module, options.of(&name), saved)?);
             } else {
                 let problem = format!("adapts {}, which {} does not have", saved.name, self.name);
                 return Err(Error::file(path, format!("{problem}; {OTHER_BASE}")));
@@ -157,6 +166,20 @@ impl Checkpoint {
     }
 }
 
+/// Experts' factors are saved under their module's name, which does not say which of its parameters they adapt.
+fn find_module<'a>(modules: &'a [Module], name: &str, saved: &Saved<'_>) -> Option<&'a Module> {
+    let named = |name: &str, end: &str| modules.iter().find(|module| module.name.strip_suffix(end) == Some(name));
+    let scope = name.trim_end_matches(INNER);
+    if !scope.ends_with(EXPERTS) {
+        // transformers 5 has no `layer` in the name of Granite's router.
+        return named(name, "").or_else(|| named(name, ".layer"));
+    }
+    let sizes =
+        [1, 0].into_iter().zip(&saved.factors).map(|(axis, factor)| factor.as_ref()?.shape().get(axis).copied());
+    let is_first = |first: &&Module| scope != name || sizes.eq([Some(first.columns), Some(first.rows)]);
+    named(scope, STACKS[0]).filter(is_first).or_else(|| named(scope, STACKS[1]))
+}
+
 fn find_files(folder: &Path) -> Result<()> {
     let has = |name: &str| files::present(&folder.join(name));
     let problem = if !folder.is_dir() {
@@ -217,16 +240,20 @@ fn numbers(path: &Path, name: &str, view: Option<&TensorView<'_>>, shape: [usize
     Ok(numbers)
 }
 
-fn factors(path: &Path, module: &Module<'_>, (rank, alpha): (usize, f32), saved: &Saved<'_>) -> Result<Vec<Factors>> {
+/// PEFT has a stack's `a`s one below another, and its `b`s side by side with their columns taking turns.
+fn factors(path: &Path, module: &Module, (rank, alpha): (usize, f32), saved: &Saved<'_>) -> Result<Vec<Factors>> {
     let factor =
         |at: usize, shape| numbers(path, &format!("{}{}", module.name, FACTORS[at]), saved.factors[at].as_ref(), shape);
-    let (a, b) = (factor(0, [rank, module.columns])?, factor(1, [module.rows, rank])?);
+    let experts = module.experts.unwrap_or(1);
+    let (a, b) = (&factor(0, [experts * rank, module.columns])?, &factor(1, [module.rows, rank * experts])?);
+    let a_rows = || (0..rank).flat_map(|index| a.chunks(module.columns).skip(index).step_by(rank));
+    let b_row = |row: usize, expert: usize| b[row * rank * experts + expert..].iter().step_by(experts).take(rank);
     let slots = module.slots.iter().map(|slot| Factors {
         weight: slot.weight,
         rank,
         alpha,
-        a: a.chunks(module.columns).flat_map(|row| slot.columns.iter().map(|&column| row[column])).collect(),
-        b: slot.rows.iter().flat_map(|&row| &b[row * rank..][..rank]).copied().collect(),
+        a: a_rows().flat_map(|row| slot.columns.iter().map(|&column| row[column])).collect(),
+        b: (0..experts).flat_map(|expert| slot.rows.iter().flat_map(move |&row| b_row(row, expert))).copied().collect(),
     });
     Ok(slots.collect())
 }

@@ -16,7 +16,7 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 /// What rounding merged matrices to f16 can do to a logit of these sharp models.
 const ROUNDING: f32 = 1e-2;
 /// An adapter, and the bases that it fits.
-const CASES: [(&str, [&str; 2]); 10] = [
+const CASES: [(&str, [&str; 2]); 15] = [
     ("llama", ["models/llama", "gguf/llama.gguf"]),
     ("llama-bias", ["models/llama-bias", "gguf/llama-bias.gguf"]),
     ("qwen2", ["models/qwen2", "gguf/qwen2-00001-of-00003.gguf"]),
@@ -27,6 +27,11 @@ const CASES: [(&str, [&str; 2]); 10] = [
     ("llama+table", ["models/llama", "gguf/llama.gguf"]),
     ("llama+tokens", ["models/llama", "gguf/llama.gguf"]),
     ("qwen3+tokens", ["models/qwen3", "gguf/qwen3.gguf"]),
+    ("qwen3_moe", ["models/qwen3_moe", "gguf/qwen3_moe.gguf"]),
+    ("granitemoe", ["models/granitemoe", "gguf/granitemoe.gguf"]),
+    ("gpt_oss-bf16", ["models/gpt_oss-bf16"; 2]),
+    ("gemma4-moe", ["models/gemma4-moe", "gguf/gemma4-moe.gguf"]),
+    ("granite4", ["models/granite4", "gguf/granite4.gguf"]),
 ];
 
 fn adapted(base: &str, adapter: &Path) -> Checkpoint {

@@ -128,8 +128,26 @@ fn sizes_that_cannot_be_routed_are_refused_by_key() {
 }
 
 #[test]
-fn a_mixture_takes_no_adapter_and_no_training() {
-    let mut checkpoint = open(&fixture("models/qwen3_moe")).unwrap();
-    assert_refused(checkpoint.read_adapter(&fixture("adapters/qwen3")).map(drop), &["mixture of experts"]);
-    assert_refused(checkpoint.check_trainable(), &["qwen3_moe", "cannot train"]);
+fn experts_take_an_adapter_only_if_they_are_named_and_routers_never() {
+    let checkpoint = open(&fixture("models/qwen3_5_moe")).unwrap();
+    let experts = |name: &str| {
+        let names: Vec<_> = name.split_terminator(',').map(String::from).collect();
+        let targets = checkpoint.lora_targets(&names)?;
+        Ok(checkpoint.graph.expert_stacks().filter(|(weight, _)| targets.contains(weight)).count())
+    };
+    let names = ["", "all-linear", "all-linear,experts", "gate_up_proj", "down_proj", "1.mlp.experts.up_proj"];
+    assert_eq!(names.map(|name| experts(name).unwrap()), [0, 0, 6, 4, 2, 1]);
+    assert_refused(experts("gate"), &["\"gate\"", "experts, gate_proj"]);
+}
+
+#[test]
+fn an_adapter_on_experts_from_an_earlier_peft_is_refused() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"];
+    std::fs::copy(fixture("adapters/qwen3_moe").join(weights), folder.path().join(weights)).unwrap();
+    let mut options = crate::support::read_json(&fixture("adapters/qwen3_moe").join(config));
+    options["peft_version"] = "0.18.0".into();
+    std::fs::write(folder.path().join(config), options.to_string()).unwrap();
+    let adapter = open(&fixture("models/qwen3_moe")).unwrap().read_adapter(folder.path());
+    assert_refused(adapter, &["before 0.19.1", "merge_and_unload"]);
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Delta, Linear, Loss, Norm, Op, Operand, Pass, Plan, Step, View};
+use super::{Delta, Linear, Loss, Norm, Normalise, Op, Operand, Pass, Plan, Route, Step, Sum, View};
 use crate::whole::Touched;
 use crate::{BufferId, COLUMN_GROUP};
 
@@ -30,6 +30,10 @@ impl Plan {
             Pass::Backward => Touched { reads: [kept, gradients(&[out])].concat(), writes: gradients(inputs) },
         };
         let keeping_inputs = |inputs: &[Operand], out| plain(inputs, out, values(inputs), None);
+        let reading = |mut touched: Touched, buffer: Option<BufferId>| {
+            touched.reads.extend(buffer.map(whole));
+            touched
+        };
         match step.op {
             Op::Embed { out, .. } => plain(&[], out, vec![], None),
             Op::Norm(Norm { residual, branch, out, last, .. }) => {
@@ -38,20 +42,37 @@ impl Plan {
                 let kept = [sum.unwrap_or(residual.value)].into_iter().chain(residual.gradient.filter(|_| !last));
                 plain(&inputs, out, kept.collect(), sum)
             }
-            Op::Linear(Linear { x, ref parts, low, out }) => {
+            Op::Linear(Linear { x, ref parts, low, out, choices }) => {
                 let trained = low.is_some() || self.parameter(parts[0].weight).is_some();
                 let kept = values(&low.into_iter().chain(trained.then_some(x)).collect::<Vec<_>>());
                 let mut touched = plain(&[x], out, kept, low.map(|low| low.value));
                 touched.writes.extend(low.and_then(|low| low.gradient));
-                touched
+                reading(touched, choices.map(|choices| choices.buffer))
+            }
+            Op::Sum(Sum { ref terms, out, .. }) => {
+                plain(&terms.iter().map(|term| term.x).collect::<Vec<_>>(), out, vec![], None)
             }
             Op::Heads { x, norm: None, out, .. } => plain(&[x], out, vec![], None),
-            Op::Heads { x, out, .. } | Op::Conv { x, out, .. } => keeping_inputs(&[x], out),
+            Op::Heads { x, out, .. } | Op::Conv { x, out, .. } | Op::Normalise(Normalise { x, out, .. }) => {
+                keeping_inputs(&[x], out)
+            }
             Op::Attend { q, k, v, out, stats, .. } => {
                 plain(&[q, k, v], out, [values(&[q, k, v, out]), vec![whole(stats)]].concat(), Some(whole(stats)))
             }
-            Op::SwiGlu { gate, up: x, out } | Op::Gate { x, gate, out } => keeping_inputs(&[gate, x], out),
+            Op::Glu { gate, up: x, out, .. } | Op::GateRow { x, gate, out } => keeping_inputs(&[gate, x], out),
             Op::Delta(Delta { qkv, a, b, out, .. }) => keeping_inputs(&[qkv, a, b], out),
+            Op::Route(Route { logits, choices, weights, slopes, .. }) => {
+                let choices = whole(choices.buffer);
+                reading(plain(&[logits], weights, vec![logits.value, choices], Some(choices)), slopes)
+            }
+            Op::Dispatch { choices, x, out } => reading(plain(&[x], out, vec![], None), Some(choices.buffer)),
+            Op::Combine { choices, x, weights, out } => {
+                reading(keeping_inputs(&[x, weights], out), Some(choices.buffer))
+            }
+            Op::Balance { ref layers, slopes } => Touched {
+                reads: layers.iter().map(|choices| whole(choices.buffer)).collect(),
+                writes: vec![whole(slopes)],
+            },
             Op::Loss(Loss { x, logits, .. }) => {
                 Touched { reads: vec![x.value], writes: x.gradient.into_iter().chain([whole(logits)]).collect() }
             }

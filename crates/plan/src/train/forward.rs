@@ -1,188 +1,181 @@
-//! Turns a graph's blocks into forward steps, and lays out each parameter where it is first used.
+//! Turns a graph's blocks into forward steps. They have the names that inference gives to the same phases.
 
-use soliton_graph::blocks::{Attention, Block, Body, Decoder, GatedDelta, Projection, RmsNorm};
-use soliton_graph::{Activation, Graph, RotaryId, WeightId, WeightRole};
+use soliton_graph::blocks::{Attention, Block, Body, GatedDelta, KeyValue, LayerInputs, RmsNorm};
+use soliton_graph::{Activation, AttentionSpec, WeightId};
 
-use super::{
-    Adapter, Branch, Delta, Linear, Loss, Norm, Op, Operand, Parameter, ParameterId, Part, Pass, Plan, Role, Step,
-    Target, Tuning, View,
-};
-use crate::{Buffer, BufferId, COLUMN_GROUP, Element, PlanError};
+use super::fuser::{Fuser, Result};
+use super::{Branch, Delta, Loss, Norm, Op, Operand, Plan, Role, Target, Tuning, View};
+use crate::{BufferId, COLUMN_GROUP, Element, PlanError};
 
-type Result<T> = std::result::Result<T, PlanError>;
-
-/// The largest head that the kernels of training take.
-pub const MAX_HEAD_DIM: usize = 256;
-
-struct Fuser<'a> {
-    graph: &'a Graph,
-    plan: &'a mut Plan,
+/// What the backward pass needs to know of the forward steps.
+#[derive(Default)]
+pub(super) struct Outline {
+    /// The step at which each block that has a norm before it starts, and then the head.
+    pub starts: Vec<usize>,
+    pub residuals: Vec<BufferId>,
 }
 
-/// The residual, and a branch that the next norm adds to it.
-struct Stream {
+/// What later blocks read of earlier ones.
+pub(super) struct Stream {
     residual: Operand,
+    /// What the next norm adds to the residual.
     branch: Option<Operand>,
+    layer_inputs: Option<Operand>,
+    /// The keys and values of each layer of the cache.
+    cache: Vec<[Operand; 2]>,
+    outline: Outline,
 }
 
 /// Fills in [`Plan::evaluate`] and the parameters.
-pub(super) fn fuse(plan: &mut Plan) -> Result<()> {
+pub(super) fn fuse(plan: &mut Plan) -> Result<Outline> {
     let graph = &*plan.graph.clone();
+    let refuse = |problem: &str| Err(PlanError::Unsupported(problem.into()));
     if !graph.shards().is_empty() {
-        return Err(PlanError::Unsupported("sharded weights cannot be trained".into()));
+        return refuse("sharded weights cannot be trained");
     }
-    let decoder = trainable(graph)?;
+    let decoder = graph.decoder()?;
+    let head = decoder.head;
+    if head.projection.bias.is_some() {
+        return refuse("a model with a bias on the logits cannot be trained");
+    }
     let mut fuser = Fuser { graph, plan };
-    let residual = fuser.operand(Element::F32, decoder.width);
-    let table = fuser.weight(decoder.embedding.table);
-    fuser.push("embed", Op::Embed { table, out: residual });
-    let mut stream = Stream { residual, branch: None };
+    let embedded = fuser.embed(decoder.embedding.table);
+    let residual = fuser.scale(embedded, decoder.embedding.scale);
+    let outline = Outline { starts: Vec::new(), residuals: vec![residual.value.buffer] };
+    let mut stream = Stream { residual, branch: None, layer_inputs: None, cache: Vec::new(), outline };
+    stream.layer_inputs = decoder.layer_inputs.map(|inputs| fuser.layer_inputs(&mut stream, inputs)).transpose()?;
     for block in &decoder.blocks {
-        let x = fuser.norm(&mut stream, block.pre_norm.expect("a trainable block has one"), false);
-        stream.branch = Some(fuser.block(x, block)?);
+        stream.outline.starts.extend(block.pre_norm.map(|_| fuser.plan.evaluate.len()));
+        fuser.block(&mut stream, block)?;
     }
-    let x = fuser.norm(&mut stream, decoder.head.norm, true);
+    stream.outline.starts.push(fuser.plan.evaluate.len());
+    let x = fuser.norm(&mut stream, head.norm, true);
+    // The head is linear, and its input is far smaller than the logits.
+    let x = fuser.scale(x, head.scale);
     let Target { activations, loss_rows, .. } = fuser.plan.target;
     let logits = fuser.buffer(activations, loss_rows, graph.vocab());
-    let weight = fuser.weight(decoder.head.projection.weight);
-    fuser.push("loss", Op::Loss(Loss { x, weight, logits }));
+    let weight = fuser.weight(head.projection.weight);
+    fuser.push("loss", Op::Loss(Loss { x, weight, cap: head.cap, logits }));
 
-    let Tuning::Lora { targets, .. } = &plan.target.tuning else { return Ok(()) };
     let adapted = |&&id: &&WeightId| plan.parameters.iter().any(|parameter| parameter.role == Role::LoraA(id));
-    targets.iter().find(|id| !adapted(id)).map_or(Ok(()), |&id| {
-        Err(PlanError::Unsupported(format!("{} cannot take an adapter; choose a projection", graph.weight(id).name)))
-    })
-}
-
-/// The graph's blocks, unless they have something that training has no steps for.
-pub fn trainable(graph: &Graph) -> Result<Decoder> {
-    let decoder = graph.decoder()?;
-    let Decoder { embedding, head, .. } = decoder;
-    let outside_blocks = [
-        (decoder.layer_inputs.is_some(), "per-layer embeddings"),
-        (embedding.scale != 1.0, "a scaled embedding"),
-        (head.scale != 1.0 || head.cap.is_some(), "scaled or capped logits"),
-        (head.projection.bias.is_some(), "a bias on the logits"),
-    ];
-    let mut features = outside_blocks.into_iter().chain(decoder.blocks.iter().flat_map(untrainable_features));
-    match features.find(|&(present, _)| present) {
-        Some((_, feature)) => Err(PlanError::Unsupported(format!("a model with {feature} cannot be trained"))),
-        None => Ok(decoder),
+    if let Tuning::Lora { targets, .. } = &plan.target.tuning
+        && let Some(&id) = targets.iter().find(|id| !adapted(id))
+    {
+        return refuse(&format!("{} cannot take an adapter; choose a projection", graph.weight(id).name));
     }
-}
-
-/// Each thing that a block must not have, with whether it does.
-fn untrainable_features(block: &Block) -> Vec<(bool, &'static str)> {
-    let mut features = vec![
-        (block.pre_norm.is_none() || block.post_norm.is_some(), "norms other than before its blocks"),
-        (block.scale != 1.0 || block.stream_scale.is_some(), "scaled blocks"),
-    ];
-    match block.body {
-        Body::Attention(Attention { spec, append, gate, .. }) => features.extend([
-            (spec.window.is_some(), "sliding-window attention"),
-            (spec.sinks.is_some(), "attention sinks"),
-            (spec.scale != spec.heads.score_scale(), "its own scale of attention"),
-            (spec.heads.dim > MAX_HEAD_DIM, "heads over 256 wide"),
-            (append.is_none_or(|append| append.value.is_none()), "shared keys or values"),
-            (append.is_some_and(|append| append.value_norm.is_some()), "a norm of its values"),
-            (gate.is_some_and(|(_, activation)| activation != Activation::Sigmoid), "a gate other than a sigmoid"),
-        ]),
-        Body::Ffn { activation, .. } => features.push((activation != Activation::Silu, activation.name())),
-        Body::Experts(_) => features.insert(0, (true, "a mixture of experts")),
-        Body::LayerInput { .. } => features.push((true, "per-layer embeddings")),
-        Body::Delta(_) => {}
-    }
-    features
-}
-
-impl Plan {
-    pub(super) fn add_buffer(&mut self, buffer: Buffer) -> BufferId {
-        self.buffers.push(buffer);
-        BufferId::from_index(self.buffers.len() - 1)
-    }
+    Ok(stream.outline)
 }
 
 impl Fuser<'_> {
-    fn push(&mut self, name: &'static str, op: Op) {
-        self.plan.evaluate.push(Step { name, pass: Pass::Forward, op });
-    }
-
-    fn buffer(&mut self, element: Element, rows: usize, width: usize) -> BufferId {
-        let rows = rows.next_multiple_of(Target::ROW_GROUP);
-        self.plan.add_buffer(Buffer::new(element, rows, width))
-    }
-
-    fn operand(&mut self, element: Element, width: usize) -> Operand {
-        let buffer = self.buffer(element, self.plan.target.rows, width);
-        Operand { value: View { buffer, column: 0, width }, gradient: None }
-    }
-
-    fn activations(&mut self, width: usize) -> Operand {
-        self.operand(self.plan.target.activations, width)
-    }
-
-    fn parameter(&mut self, role: Role, rows: usize, columns: usize, decays: bool) -> ParameterId {
-        let offset = self.plan.arena_len();
-        self.plan.parameters.push(Parameter { role, rows, columns, offset, decays });
-        ParameterId::from_index(self.plan.parameters.len() - 1)
-    }
-
-    /// Notes that a step uses `weight`.
-    fn weight(&mut self, weight: WeightId) -> WeightId {
-        if self.plan.target.tuning == Tuning::Full && self.plan.parameter(weight).is_none() {
-            let spec = self.graph.weight(weight);
-            let id = self.parameter(Role::Weight(weight), spec.rows, spec.columns, spec.role == WeightRole::Matrix);
-            self.plan.trained[weight.index()] = Some(id);
-        }
-        weight
+    /// Gives the residual a new buffer, and returns it.
+    fn next_residual(&mut self, stream: &mut Stream) -> Operand {
+        stream.residual = self.operand(Element::F32, stream.residual.value.width);
+        stream.outline.residuals.push(stream.residual.value.buffer);
+        stream.residual
     }
 
     fn norm(&mut self, stream: &mut Stream, RmsNorm { gain, eps }: RmsNorm, last: bool) -> Operand {
         let residual = stream.residual;
-        let width = residual.value.width;
-        let branch = stream.branch.take().map(|x| {
-            stream.residual = self.operand(Element::F32, width);
-            Branch { x, sum: stream.residual.value }
-        });
+        let branch = stream.branch.take().map(|x| Branch { x, sum: self.next_residual(stream).value });
         let gain = self.weight(gain);
-        let out = self.activations(width);
+        let out = self.activations(residual.value.width);
         self.push("norm", Op::Norm(Norm { residual, branch, gain, eps, out, last }));
         out
     }
 
-    /// Returns the block's branch. Steps have the names that inference gives to the same phases.
-    fn block(&mut self, x: Operand, block: &Block) -> Result<Operand> {
+    /// Adds a branch to the residual in a step of its own.
+    fn add_branch(&mut self, stream: &mut Stream, branch: (Operand, f32), scale: Option<WeightId>) {
+        let terms = [(stream.residual, 1.0), branch];
+        let out = self.next_residual(stream);
+        self.sum(&terms, scale, out);
+    }
+
+    /// The residual as activations, after any norm.
+    pub(super) fn input(&mut self, stream: &mut Stream, norm: Option<RmsNorm>) -> Operand {
+        if let Some(norm) = norm {
+            return self.norm(stream, norm, false);
+        }
+        if let Some(branch) = stream.branch.take() {
+            self.add_branch(stream, (branch, 1.0), None);
+        }
+        let out = self.activations(stream.residual.value.width);
+        self.sum(&[(stream.residual, 1.0)], None, out)
+    }
+
+    fn layer_inputs(&mut self, stream: &mut Stream, inputs: LayerInputs) -> Result<Operand> {
+        if !self.graph.weight(inputs.norm.gain).columns.is_multiple_of(COLUMN_GROUP) {
+            let problem = format!("per-layer embeddings must be a multiple of {COLUMN_GROUP} wide");
+            return Err(PlanError::Unsupported(problem));
+        }
+        let embedded = self.embed(inputs.embedding.table);
+        let x = self.input(stream, None);
+        let projected = self.linear("layer_inputs", x, &[inputs.projection])?[0];
+        let projected = self.scale(projected, inputs.projection_scale);
+        let normed = self.normalise(projected, inputs.norm);
+        let out = self.activations(normed.value.width);
+        Ok(self.sum(&[(embedded, inputs.embedding.scale), (normed, inputs.scale)], None, out))
+    }
+
+    fn block(&mut self, stream: &mut Stream, block: &Block) -> Result<()> {
+        let x = self.input(stream, block.pre_norm);
+        let branch = self.branch(stream, x, block)?;
+        let branch = block.post_norm.map_or(branch, |norm| self.normalise(branch, norm));
+        if block.scale == 1.0 && block.stream_scale.is_none() {
+            stream.branch = Some(branch);
+        } else {
+            self.add_branch(stream, (branch, block.scale), block.stream_scale);
+        }
+        Ok(())
+    }
+
+    /// The block's body, and the projection after it.
+    fn branch(&mut self, stream: &mut Stream, x: Operand, block: &Block) -> Result<Operand> {
         let projections = block.body.projections();
         let (name, inner) = match block.body {
             Body::Attention(attention) => {
                 let projected = self.linear("qkv", x, &projections)?;
-                ("out", self.attention(&projected, attention))
+                ("out", self.attention(stream, &projected, attention))
             }
             Body::Delta(delta) => {
                 let projected = self.linear("qkvz", x, &projections)?;
                 ("out", self.delta(&projected, delta))
             }
-            Body::Ffn { .. } => {
+            Body::Ffn { activation, .. } => {
                 let projected = self.linear("gate_up", x, &projections)?;
-                ("down", self.swiglu(projected[0], projected[1]))
+                ("down", self.glu(activation, projected[0], projected[1]))
             }
-            Body::Experts(_) | Body::LayerInput { .. } => unreachable!("it is not trainable"),
+            Body::LayerInput { activation, column, .. } => {
+                let gate = self.linear("input_gate", x, &projections)?[0];
+                let all = stream.layer_inputs.expect("such a block has per-layer inputs").value;
+                ("input_out", self.glu(activation, gate, Operand::of(View { column, width: gate.value.width, ..all })))
+            }
+            Body::Experts(experts) => return self.mixture(stream, x, block, experts),
         };
         Ok(self.linear(name, inner, &[block.out])?[0])
     }
 
-    fn attention(&mut self, projected: &[Operand], body: Attention) -> Operand {
+    fn attention(&mut self, stream: &mut Stream, projected: &[Operand], body: Attention) -> Operand {
         let heads = body.spec.heads;
-        let key_norm = body.append.and_then(|append| append.key_norm);
         let q = self.heads(projected[0], heads.dim, body.query_norm, body.rotary);
-        let k = self.heads(projected[1], heads.dim, key_norm, body.rotary);
+        if let Some(KeyValue { key_norm, value, value_norm, .. }) = body.append {
+            let (k, v) = (projected[1], projected[1 + usize::from(value.is_some())]);
+            let v = match value_norm {
+                Some(eps) => self.normalise_runs(v, heads.dim, None, eps),
+                None => v,
+            };
+            // RoPE alone would turn the values too.
+            let is_read_again = value.is_none() && key_norm.is_none();
+            let copy = is_read_again.then(|| self.activations(k.value.width));
+            let k = copy.map_or(k, |copy| self.sum(&[(k, 1.0)], None, copy));
+            stream.cache.push([self.heads(k, heads.dim, key_norm, body.rotary), v]);
+        }
+        let [k, v] = stream.cache[body.spec.layer.index()];
+        let window = body.spec.window.filter(|&window| window < self.plan.target.sample_rows);
+        let spec = AttentionSpec { window, sinks: body.spec.sinks.map(|sinks| self.weight(sinks)), ..body.spec };
         let stats = self.buffer(Element::F32, self.plan.target.rows, heads.query);
         let x = self.activations(q.value.width);
-        self.push("attend", Op::Attend { heads, q, k, v: projected[2], out: x, stats });
-        let Some(&gate) = projected.get(3) else { return x };
-        let out = self.activations(q.value.width);
-        self.push("gate", Op::Gate { x, gate, out });
-        out
+        self.push("attend", Op::Attend { spec, q, k, v, out: x, stats });
+        body.gate.map_or(x, |(_, activation)| self.glu(activation, projected[projected.len() - 1], x))
     }
 
     fn delta(&mut self, projected: &[Operand], body: GatedDelta) -> Operand {
@@ -195,65 +188,6 @@ impl Fuser<'_> {
         let out = self.activations(shape.value_heads * shape.value_dim);
         self.push("delta", Op::Delta(Delta { shape, qkv, a, b, log_rate, step_bias, out }));
         let normed = self.heads(out, shape.value_dim, Some(body.norm), None);
-        self.swiglu(gate, normed)
-    }
-
-    fn swiglu(&mut self, gate: Operand, up: Operand) -> Operand {
-        let out = self.activations(gate.value.width);
-        self.push("swiglu", Op::SwiGlu { gate, up, out });
-        out
-    }
-
-    /// RoPE alone works in place.
-    fn heads(&mut self, x: Operand, head_dim: usize, norm: Option<RmsNorm>, rotary: Option<RotaryId>) -> Operand {
-        let out = match (norm, rotary) {
-            (None, None) => return x,
-            (None, Some(_)) => x,
-            (Some(norm), _) => {
-                self.weight(norm.gain);
-                self.activations(x.value.width)
-            }
-        };
-        self.push("heads", Op::Heads { x, head_dim, norm, rotary, out });
-        out
-    }
-
-    /// Returns the output of each projection.
-    fn linear(&mut self, name: &'static str, x: Operand, projections: &[Projection]) -> Result<Vec<Operand>> {
-        let (mut parts, mut end) = (Vec::new(), 0_usize);
-        for &Projection { weight, bias } in projections {
-            let spec = self.graph.weight(weight);
-            if self.plan.parameter(weight).is_some() {
-                return Err(PlanError::Unsupported(format!("{} is used twice, so it cannot be trained", spec.name)));
-            }
-            let column = end.next_multiple_of(COLUMN_GROUP);
-            parts.push(Part { weight: self.weight(weight), bias, adapter: None, width: spec.rows, column });
-            end = column + spec.rows;
-        }
-        for bias in parts.iter().filter_map(|part| part.bias) {
-            self.weight(bias);
-        }
-        let low = self.adapt(&mut parts, x.value.width);
-        let out = self.activations(end);
-        let view = |&Part { column, width, .. }: &Part| View { column, width, ..out.value };
-        let outputs = parts.iter().map(|part| Operand { value: view(part), gradient: None }).collect();
-        self.push(name, Op::Linear(Linear { x, parts, low, out }));
-        Ok(outputs)
-    }
-
-    /// Gives an adapter to each part that is a target, and returns [`Linear::low`].
-    fn adapt(&mut self, parts: &mut [Part], inputs: usize) -> Option<Operand> {
-        let Tuning::Lora { rank, alpha, ref targets, .. } = self.plan.target.tuning else { return None };
-        let adapted: Vec<_> = parts.iter_mut().filter(|part| targets.contains(&part.weight)).collect();
-        let firsts: Vec<_> =
-            adapted.iter().map(|part| self.parameter(Role::LoraA(part.weight), rank, inputs, true)).collect();
-        let mut width = None;
-        for (index, (part, a)) in adapted.into_iter().zip(firsts).enumerate() {
-            let b = self.parameter(Role::LoraB(part.weight), part.width, rank, true);
-            let column = index * rank.next_multiple_of(COLUMN_GROUP);
-            part.adapter = Some(Adapter { a, b, rank, scale: alpha / rank as f32, column });
-            width = Some(column + rank);
-        }
-        width.map(|width| self.operand(self.plan.target.activations, width))
+        self.glu(Activation::Silu, gate, normed)
     }
 }

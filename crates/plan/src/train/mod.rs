@@ -5,7 +5,9 @@ mod allocate;
 mod backward;
 mod batch;
 mod display;
+mod experts;
 mod forward;
+mod fuser;
 mod learner;
 mod ranks;
 mod step;
@@ -17,10 +19,13 @@ use std::sync::Arc;
 
 use soliton_graph::{Graph, TokenId, WeightId, id_type};
 
-pub use forward::{MAX_HEAD_DIM, trainable};
+pub use experts::{Grouping, balance_slopes};
+pub use fuser::MAX_HEAD_DIM;
 pub use learner::{AdamW, Arena, Batch, Learner, Trainer};
 pub use ranks::{Bucket, Ranks};
-pub use step::{Adapter, Branch, Delta, Linear, Loss, Norm, Op, Operand, Part, Pass, Step};
+pub use step::{
+    Adapter, Branch, Choices, Delta, Linear, Loss, Norm, Normalise, Op, Operand, Part, Pass, Route, Step, Sum, Term,
+};
 
 pub use crate::View;
 
@@ -66,7 +71,7 @@ impl Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Weight(WeightId),
-    /// The two factors of the adapter on a weight.
+    /// The two factors of the adapter on a weight. See [`Adapter`].
     LoraA(WeightId),
     LoraB(WeightId),
     /// What is added to the rows that [`Plan::trained_tokens`] have in a frozen weight.
@@ -121,6 +126,11 @@ impl Plan {
         &self.buffers[id.index()]
     }
 
+    /// The rows that a view has for each of a batch's: 1, or between a dispatch and a combine one for each choice.
+    pub fn copies(&self, view: View) -> usize {
+        self.buffer(view.buffer).rows / self.target.rows.next_multiple_of(Target::ROW_GROUP)
+    }
+
     /// Where a weight lies in the arenas, unless it is frozen.
     pub fn parameter(&self, weight: WeightId) -> Option<&Parameter> {
         self.trained[weight.index()].map(|id| &self.parameters[id.index()])
@@ -132,6 +142,13 @@ impl Plan {
             unreachable!("the first step embeds the tokens")
         };
         *table
+    }
+
+    pub fn loss(&self) -> &Loss {
+        let Some(Step { op: Op::Loss(loss), .. }) = self.evaluate.last() else {
+            unreachable!("the last step is the loss")
+        };
+        loss
     }
 
     /// The elements of each arena.
@@ -169,8 +186,8 @@ pub fn compile(graph: &Arc<Graph>, target: Target) -> Result<Verified, PlanError
         scratch_bytes: 0,
     };
     tokens::lay_out(&mut plan)?;
-    forward::fuse(&mut plan)?;
-    backward::differentiate(&mut plan);
+    let outline = forward::fuse(&mut plan)?;
+    backward::differentiate(&mut plan, &outline);
     allocate::place_buffers(&mut plan);
     plan.verify()?;
     Ok(Verified(Arc::new(plan)))

@@ -61,7 +61,15 @@ impl Plan {
             Op::Heads { norm, .. } => (norm.iter().map(|norm| norm.gain).collect(), vec![]),
             Op::Delta(delta) => (vec![delta.log_rate, delta.step_bias], vec![]),
             Op::Loss(loss) => (vec![loss.weight], vec![]),
-            Op::Attend { .. } | Op::SwiGlu { .. } | Op::Gate { .. } => (vec![], vec![]),
+            Op::Normalise(norm) => (Vec::from_iter(norm.gain), vec![]),
+            Op::Attend { spec, .. } => (Vec::from_iter(spec.sinks), vec![]),
+            Op::Route(route) => (Vec::from_iter(route.expert_scales), vec![]),
+            Op::Sum(_)
+            | Op::Glu { .. }
+            | Op::GateRow { .. }
+            | Op::Dispatch { .. }
+            | Op::Combine { .. }
+            | Op::Balance { .. } => (vec![], vec![]),
             Op::Linear(linear) => (
                 linear.parts.iter().flat_map(|part| part.bias.into_iter().chain([part.weight])).collect(),
                 linear

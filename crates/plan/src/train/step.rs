@@ -5,7 +5,7 @@
 //! and *adds* to those of its parameters.
 
 use soliton_graph::blocks::RmsNorm;
-use soliton_graph::{Heads, Recurrence, RotaryId, WeightId};
+use soliton_graph::{Activation, AttentionSpec, Recurrence, RotaryId, Routing, WeightId};
 
 use super::ParameterId;
 use crate::{BufferId, View};
@@ -36,13 +36,15 @@ pub struct Operand {
 /// Nothing is computed for a frozen weight's gradient.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
-    /// `out` is the f32 residual. There is a backward step only if the table is trained, or some of its
+    /// `out` is f32. There is a backward step only if the table is trained, or some of its
     /// [rows](super::Plan::token_rows).
     Embed {
         table: WeightId,
         out: Operand,
     },
     Norm(Norm),
+    Normalise(Normalise),
+    Sum(Sum),
     Linear(Linear),
     /// RMSNorm of each head if there is a `norm`, then RoPE if there is a `rotary`. With no norm, `out` may be `x`
     /// itself, value and gradient alike, and the backward step reads no value.
@@ -56,20 +58,21 @@ pub enum Op {
     /// Causal attention within each sample. `stats` is f32 with a column for each query head, whose meaning and
     /// order are the back end's. The backward step also reads it, and the value of `out`.
     Attend {
-        heads: Heads,
+        spec: AttentionSpec,
         q: Operand,
         k: Operand,
         v: Operand,
         out: Operand,
         stats: BufferId,
     },
-    SwiGlu {
+    Glu {
+        activation: Activation,
         gate: Operand,
         up: Operand,
         out: Operand,
     },
-    /// `x * sigmoid(gate)`.
-    Gate {
+    /// `x` times the sigmoid of `gate`, which is one number.
+    GateRow {
         x: Operand,
         gate: Operand,
         out: Operand,
@@ -82,6 +85,25 @@ pub enum Op {
         out: Operand,
     },
     Delta(Delta),
+    Route(Route),
+    /// Copies each row of `x` once for each of its choices, in the order of a [`Grouping`](super::Grouping).
+    Dispatch {
+        choices: Choices,
+        x: Operand,
+        out: Operand,
+    },
+    /// The reverse: adds up each row's copies, times the f32 `weights`, in the order of its choices.
+    Combine {
+        choices: Choices,
+        x: Operand,
+        weights: Operand,
+        out: Operand,
+    },
+    /// Only a backward step. From every layer's choices, it writes each row's f32 [`balance_slopes`](super::balance_slopes).
+    Balance {
+        layers: Vec<Choices>,
+        slopes: BufferId,
+    },
     Loss(Loss),
 }
 
@@ -109,6 +131,52 @@ pub struct Branch {
     pub sum: View,
 }
 
+/// RMSNorm of each `run` columns, of any width.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Normalise {
+    pub x: Operand,
+    pub run: usize,
+    pub gain: Option<WeightId>,
+    pub eps: f32,
+    pub out: Operand,
+}
+
+/// One term or two, added, times any `scale`. Each operand may be f32. `out` may be the first term, in its value or its
+/// gradient. The backward step reads no value.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sum {
+    pub terms: Vec<Term>,
+    /// A weight of one number. As in transformers, where it is a buffer, it is given no gradient.
+    pub scale: Option<WeightId>,
+    pub out: Operand,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Term {
+    pub x: Operand,
+    pub factor: f32,
+}
+
+/// Chooses each row's experts by `scale * logits`. The backward step also reads the choices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Route {
+    pub logits: Operand,
+    pub scale: f32,
+    pub expert_scales: Option<WeightId>,
+    pub choices: Choices,
+    /// f32, with a column for each choice.
+    pub weights: Operand,
+    /// What [`Op::Balance`] wrote, in a backward step of a model with a router's loss.
+    pub slopes: Option<BufferId>,
+}
+
+/// What a [`Route`] chose: four bytes for each choice of each row, whose meaning is the back end's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choices {
+    pub routing: Routing,
+    pub buffer: BufferId,
+}
+
 /// Several weights applied to one input. Either all the matrices are trained or none is. Trained ones are adjacent in the
 /// arenas, in this order, so that together they are one matrix with a row for each column of `out`. So are the `a`s of
 /// the adapters, with a row for each column of `low`.
@@ -123,6 +191,9 @@ pub struct Linear {
     pub low: Option<Operand>,
     /// It starts at column 0 of its buffer.
     pub out: Operand,
+    /// With these, the rows are a dispatch's, and each takes its expert's share of every weight, bias and factor. The
+    /// parts are then not one matrix.
+    pub choices: Option<Choices>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -130,13 +201,14 @@ pub struct Part {
     pub weight: WeightId,
     pub bias: Option<WeightId>,
     pub adapter: Option<Adapter>,
-    /// The weight's rows, which are the part's output columns.
+    /// The weight's rows, or one expert's, which are the part's output columns.
     pub width: usize,
     /// Where those columns start in `out`.
     pub column: usize,
 }
 
 /// The LoRA term `scale * (x · aᵀ) · bᵀ`, where `a` is `rank` by the input's width, and `b` the part's width by `rank`.
+/// The experts' `a`s lie side by side, and their `b`s one below another.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adapter {
     pub a: ParameterId,
@@ -167,6 +239,8 @@ pub struct Loss {
     pub x: Operand,
     /// It has no bias and no adapter, but may have [trained rows](super::Plan::token_rows). It may be the embedding's table.
     pub weight: WeightId,
+    /// The logits `y` become `cap * tanh(y / cap)`.
+    pub cap: Option<f32>,
     /// Room for [`Target::loss_rows`](super::Target::loss_rows) rows of logits, as activations.
     pub logits: BufferId,
 }

@@ -36,7 +36,7 @@ pub(super) fn lay_out(plan: &mut Plan) -> Result<(), PlanError> {
         return Err(PlanError::Unsupported("trained tokens must be distinct, in order, and in the vocabulary".into()));
     }
     let rows = tokens.len();
-    for value in [Value(0), graph.logits()] {
+    for value in [Value(0), graph.head()] {
         if let Op::Embedding { table: weight, .. } | Op::Linear { weight, .. } = *graph.op(value)
             && plan.token_rows(weight).is_none()
         {

@@ -1,7 +1,9 @@
 //! Plans for training.
 
+use std::sync::Arc;
+
 use soliton_conformance::{Block, Shape};
-use soliton_graph::{Activation, Graph, Home, TokenId, WeightId, WeightRole};
+use soliton_graph::{Graph, Home, TokenId, WeightId, WeightRole};
 use soliton_plan::train::{Batch, Linear, Op, Pass, Plan, Role, Target, Tuning, Verified, compile};
 use soliton_plan::{Element, PlanError, Violation};
 
@@ -63,6 +65,20 @@ fn any_shape_is_planned_with_a_linear_steps_matrices_side_by_side() {
 }
 
 #[test]
+fn any_blocks_and_experts_are_planned_with_every_weight_trained_or_any_projection_adapted() {
+    for seed in 0..40 {
+        let mut graph = Shape::random(seed).with_random_features().with_random_experts().model().graph;
+        Arc::make_mut(&mut graph).router_loss = (seed % 3) as f32;
+        let every = lora(&graph, 5, |scope| is_projection(scope) && scope != "input_table");
+        for tuning in [Tuning::Full, every, lora(&graph, 8, |scope| scope == "experts_down")] {
+            let plan = compile(&graph, target(tuning.clone(), seed % 2 == 0)).unwrap();
+            let mut weights = (0..graph.weights().len()).map(WeightId::from_index);
+            assert!(weights.all(|id| plan.parameter(id).is_some() == (tuning == Tuning::Full)), "seed {seed}");
+        }
+    }
+}
+
+#[test]
 fn the_backward_pass_ends_at_the_first_adapter() {
     let graph = Shape::small().model().graph;
     let plan = compile(&graph, target(lora(&graph, 4, |scope| scope == "up"), false)).unwrap();
@@ -109,10 +125,6 @@ fn what_cannot_be_trained_is_refused_by_name() {
     assert!(refusal(&graph, lora(&graph, 4, |_| false)).contains("a projection to adapt"));
     let partitioned = Shape { ranges: vec![(32, Home::Device)], ..Shape::small() }.model().graph;
     assert!(refusal(&partitioned, Tuning::Full).contains("sharded weights"));
-    let clamped = Shape { activation: Activation::ClampedSwiglu, ..Shape::small() }.model().graph;
-    assert!(refusal(&clamped, Tuning::Full).contains("with clamped SwiGLU cannot"));
-    let sinks = Shape { sinks: &[0.0], ..Shape::small() }.model().graph;
-    assert!(refusal(&sinks, Tuning::Full).contains("with attention sinks cannot"));
 }
 
 #[test]

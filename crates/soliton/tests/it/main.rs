@@ -38,6 +38,7 @@ mod speculation;
 mod split;
 mod train;
 mod train_data;
+mod train_experts;
 mod train_recovery;
 mod train_result;
 

@@ -7,21 +7,29 @@ use tempfile::TempDir;
 
 use crate::{copy_of, fixture, json, numbers, on, read_json, soliton};
 
-on_each_device!(ten_steps_of_each_family_follow_pytorch);
+on_each_device!(ten_steps_of_llama_and_the_dense_qwens_follow_pytorch, ten_steps_of_each_other_family_follow_pytorch);
 
-fn ten_steps_of_each_family_follow_pytorch(device: &str) {
+fn ten_steps_of_llama_and_the_dense_qwens_follow_pytorch(device: &str) {
+    assert_follows(device, "expected.json");
+}
+
+fn ten_steps_of_each_other_family_follow_pytorch(device: &str) {
+    assert_follows(device, "families.json");
+}
+
+fn assert_follows(device: &str, cases: &str) {
     let (recorded, tolerance) = (fixture("../training"), if device == "cpu" { 1e-3 } else { 2e-2 });
     let mut misses = Vec::new();
-    for case in read_json(&recorded.join("expected.json")).as_array().unwrap() {
+    for case in read_json(&recorded.join(cases)).as_array().unwrap() {
         if case["needs_f32"] == true && device != "cpu" {
             continue;
         }
         let [model, flags] = ["model", "flags"].map(|key| case[key].as_str().unwrap());
         let (copy, out) = (copy_of(model), TempDir::new().unwrap());
-        if let Some(eps) = case["rms_norm_eps"].as_f64() {
+        for (key, value) in case["config"].as_object().unwrap() {
             let mut config = read_json(&copy.path().join("config.json"));
             let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
-            text["rms_norm_eps"] = eps.into();
+            text[key] = value.clone();
             fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
         }
 

@@ -118,6 +118,15 @@ mod mpi {
     }
 
     #[test]
+    fn ranks_train_a_mixture_with_its_routers_loss_as_one_process_does() {
+        let (bench, _model) = crate::train_experts::balanced("cpu");
+        let flags = format!("{FULL} --steps 6 --no-pack");
+        bench.train("one", &flags);
+        train(&bench, 2, "many", &flags);
+        assert_follows(&bench, "one", "many");
+    }
+
+    #[test]
     fn a_killed_rank_ends_the_job_and_the_rerun_changes_no_byte() {
         let (bench, flags) = (Bench::new(HYBRID, "cpu", 20), format!("{FULL} --steps 40 --save-every 3"));
         train(&bench, 2, "calm", &flags);

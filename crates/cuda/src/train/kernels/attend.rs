@@ -1,7 +1,6 @@
 //! Attention's kernels, and their tuning.
 
 use bytemuck::{Pod, Zeroable};
-use soliton_graph::Heads;
 use soliton_plan::{COLUMN_GROUP, Error};
 
 use super::kernel::Kernel;
@@ -65,6 +64,12 @@ impl Tuning {
         Source { file: "train/attend.cu", defines }
     }
 
+    pub fn windowed_source(self, window: Option<usize>) -> Source {
+        let mut source = self.source();
+        source.defines.extend(window.map(|window| ("WINDOW", window)));
+        source
+    }
+
     /// Two stages of two streams with a note for each of their rows, and what each group keeps.
     pub fn block(self, kernel: usize) -> Block {
         let (groups, kept) = (self.groups[kernel], if kernel == 0 { 1 } else { 2 });
@@ -80,9 +85,9 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn load(device: &Device, heads: Heads) -> Result<Self, Error> {
-        let tuning = Tuning::of(device.arch, heads.dim);
-        let load = |index, name| Kernel::load(device, &tuning.source(), name, tuning.block(index));
+    pub fn load(device: &Device, dim: usize, window: Option<usize>) -> Result<Self, Error> {
+        let tuning = Tuning::of(device.arch, dim);
+        let load = |index, name| Kernel::load(device, &tuning.windowed_source(window), name, tuning.block(index));
         let kernels = [load(0, c"attend")?, load(1, c"attend_back_queries")?, load(2, c"attend_back_keys")?];
         Ok(Self { tuning, kernels })
     }

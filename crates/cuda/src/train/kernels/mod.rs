@@ -1,17 +1,22 @@
 //! Loading the kernels under `kernels/train/` that a plan needs.
 
 pub mod attend;
+pub mod blocks;
 pub mod heads;
 mod kernel;
 pub mod norm;
 pub mod recurrent;
 
-use soliton_graph::{Activation, Heads, Recurrence};
-use soliton_plan::train::{Op, Plan, Step};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use soliton_graph::{Activation, Recurrence, WeightId};
+use soliton_plan::train::{MAX_HEAD_DIM, Op, Plan, Step};
 use soliton_plan::{COLUMN_GROUP, Element, Error, PlanError};
 
 use self::kernel::SUM_BYTES;
 pub use self::kernel::{Kernel, PARTIALS, padded, source};
+use crate::compile::Source;
 use crate::device::Device;
 use crate::function::Block;
 use crate::prefill::kernels::{self as forward, THREADS};
@@ -20,13 +25,12 @@ use crate::state;
 
 /// All that a plan's steps launch.
 pub struct Kernels {
-    pub embed: Kernel,
+    /// By the table.
+    pub embed: HashMap<WeightId, Kernel>,
     pub bias: Kernel,
-    pub swiglu: Kernel,
-    pub gate: Kernel,
+    /// Forwards and backwards.
+    pub glu: HashMap<Activation, [Kernel; 2]>,
     pub embed_back: Kernel,
-    pub swiglu_back: Kernel,
-    pub gate_back: Kernel,
     pub sum_rows: Kernel,
     pub add_partials: Kernel,
     pub gather: Kernel,
@@ -34,7 +38,11 @@ pub struct Kernels {
     pub cross_entropy: Kernel,
     pub norm: norm::Kernels,
     pub heads: heads::Kernels,
-    pub attend: Option<attend::Kernels>,
+    /// By the size of a head and the window.
+    pub attend: HashMap<(usize, Option<usize>), attend::Kernels>,
+    pub wide: Option<[Kernel; 3]>,
+    pub blocks: Option<blocks::Blocks>,
+    pub experts: Option<blocks::Experts>,
     pub recurrent: Option<recurrent::Kernels>,
     pub tokens: Option<TokenKernels>,
 }
@@ -58,25 +66,41 @@ impl TokenKernels {
 }
 
 impl Kernels {
-    /// `table` is how the embedding's table is held.
-    pub fn load(device: &Device, plan: &Plan, table: Packing) -> Result<Self, Error> {
-        let rows = source("train/rows.cu");
-        let [embed, forward_rows] = [forward::embed_source(table), forward::rows_source()];
-        let [swiglu, gate] = [Activation::Silu, Activation::Sigmoid]
-            .map(|activation| forward::Glu { activation, gates: Element::Bf16, ups: Element::Bf16 }.source());
+    /// `packing` says how an embedding's table is held.
+    pub fn load(device: &Device, plan: &Plan, packing: impl Fn(WeightId) -> Packing) -> Result<Self, Error> {
+        let (rows, forward_rows) = (rows_source(plan.loss().cap.is_some()), forward::rows_source());
         let plain = |source, name| Kernel::plain(device, source, name);
         let shared = |name, threads, shared_bytes| Kernel::load(device, &rows, name, Block { threads, shared_bytes });
         // Few rows are then in flight, and their second reading comes from the cache.
         let loss_threads = plan.graph.vocab().div_ceil(COLUMN_GROUP).next_multiple_of(32).min(1024);
-        let (attention, recurrence) = shapes(plan)?;
+        let (mut embed, mut glu, mut attend) = (HashMap::new(), HashMap::new(), HashMap::new());
+        for step in &plan.evaluate {
+            match step.op {
+                Op::Embed { table, .. } => {
+                    embed.insert(table, Kernel::plain(device, &forward::embed_source(packing(table)), c"embed")?);
+                }
+                Op::Glu { activation, .. } if !glu.contains_key(&activation) => {
+                    glu.insert(activation, load_glu(device, activation, &rows)?);
+                }
+                Op::Attend { spec, .. } if spec.heads.dim <= MAX_HEAD_DIM => {
+                    if let Entry::Vacant(entry) = attend.entry((spec.heads.dim, spec.window)) {
+                        entry.insert(attend::Kernels::load(device, spec.heads.dim, spec.window)?);
+                    }
+                }
+                _ => {}
+            }
+        }
+        let has = |wanted: fn(&Op) -> bool| plan.learn.iter().any(|step| wanted(&step.op));
+        let wide = has(|op| matches!(op, Op::Attend { spec, .. } if spec.heads.dim > MAX_HEAD_DIM));
+        let sinks = has(|op| matches!(op, Op::Attend { spec, .. } if spec.sinks.is_some()));
+        let blocks = sinks || has(|op| matches!(op, Op::Sum(_) | Op::Normalise(_) | Op::GateRow { .. }));
+        let experts = has(|op| matches!(op, Op::Route(_)));
+        let recurrence = check(plan)?;
         Ok(Self {
-            embed: plain(&embed, c"embed")?,
+            embed,
             bias: plain(&forward_rows, c"bias_bf16")?,
-            swiglu: plain(&swiglu, c"glu")?,
-            gate: plain(&gate, c"glu")?,
+            glu,
             embed_back: plain(&rows, c"embed_back")?,
-            swiglu_back: plain(&rows, c"swiglu_back")?,
-            gate_back: plain(&rows, c"gate_back")?,
             sum_rows: plain(&rows, c"sum_rows")?,
             add_partials: shared(c"add_partials", THREADS, THREADS * size_of::<f32>())?,
             gather: plain(&rows, c"gather")?,
@@ -84,21 +108,39 @@ impl Kernels {
             cross_entropy: shared(c"cross_entropy", loss_threads, SUM_BYTES)?,
             norm: norm::Kernels::load(device, plan.graph.weight(plan.table()).columns)?,
             heads: heads::Kernels::load(device, plan.evaluate.iter().filter_map(|step| head_shape(plan, step)))?,
-            attend: attention.map(|heads| attend::Kernels::load(device, heads)).transpose()?,
+            attend,
+            wide: wide.then(|| blocks::wide_attention(device)).transpose()?,
+            blocks: blocks.then(|| blocks::Blocks::load(device)).transpose()?,
+            experts: experts.then(|| blocks::Experts::load(device)).transpose()?,
             recurrent: recurrence.map(|shape| recurrent::Kernels::load(device, shape)).transpose()?,
             tokens: (!plan.trained_tokens().is_empty()).then(|| TokenKernels::load(device)).transpose()?,
         })
     }
 }
 
-/// The one shape of the plan's attention, and of its recurrences.
-pub fn shapes(plan: &Plan) -> Result<(Option<Heads>, Option<Recurrence>), Error> {
-    let layers = plan.graph.kv_layers();
-    if layers.windows(2).any(|pair| pair[0].heads != pair[1].heads) {
-        let reason = "its layers differ in their heads, and training on a GPU takes one shape; run with --device cpu";
-        return Err(PlanError::Unsupported(reason.to_owned()).into());
+fn rows_source(capped: bool) -> Source {
+    Source { file: "train/rows.cu", defines: capped.then_some(("CAPPED", 1)).into_iter().collect() }
+}
+
+fn load_glu(device: &Device, activation: Activation, rows: &Source) -> Result<[Kernel; 2], Error> {
+    let forward = forward::Glu { activation, gates: Element::Bf16, ups: Element::Bf16 }.source();
+    let backward = match activation {
+        Activation::Sigmoid => c"gate_back",
+        Activation::Silu => c"swiglu_back",
+        Activation::GeluTanh => c"geglu_back",
+        Activation::ClampedSwiglu => c"clamped_swiglu_back",
+    };
+    Ok([Kernel::plain(device, &forward, c"glu")?, Kernel::plain(device, rows, backward)?])
+}
+
+/// Refuses what no kernel takes, and returns the one shape of the plan's recurrences.
+pub fn check(plan: &Plan) -> Result<Option<Recurrence>, Error> {
+    let mut dims = plan.graph.kv_layers().iter().map(|layer| layer.heads.dim);
+    if let Some(dim) = dims.find(|&dim| dim > MAX_HEAD_DIM && !dim.is_multiple_of(COLUMN_GROUP)) {
+        let rule = format!("a GPU trains heads over {MAX_HEAD_DIM} only in multiples of {COLUMN_GROUP}");
+        return Err(PlanError::Unsupported(format!("its heads are {dim} wide, and {rule}; give --device cpu")).into());
     }
-    Ok((layers.first().map(|layer| layer.heads), state::shape(&plan.graph)?))
+    Ok(state::shape(&plan.graph)?)
 }
 
 fn head_shape(plan: &Plan, step: &Step) -> Option<heads::Shape> {
@@ -108,9 +150,11 @@ fn head_shape(plan: &Plan, step: &Step) -> Option<heads::Shape> {
 
 /// Each source, with every branch of its code that `arch` can take.
 #[cfg(test)]
-pub fn variants(arch: crate::device::Arch) -> Vec<crate::compile::Source> {
+pub fn variants(arch: crate::device::Arch) -> Vec<Source> {
     let attention = [60, 128, 256].map(|dim| attend::Tuning::of(arch, dim).source());
     let plain = ["train/rows.cu", "train/update.cu", "train/conv.cu", "train/tokens.cu"].map(source);
     let shaped = [norm::source(768), heads::source(1), heads::source(8), recurrent::delta_source(128)];
-    attention.into_iter().chain(plain).chain(shaped).collect()
+    let windowed = attend::Tuning::of(arch, 64).windowed_source(Some(128));
+    let families = blocks::FILES.map(source).into_iter().chain([rows_source(true), windowed]);
+    attention.into_iter().chain(plain).chain(shaped).chain(families).collect()
 }

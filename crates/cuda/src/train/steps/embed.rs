@@ -20,14 +20,14 @@ impl Run<'_> {
         let weight = self.program.plan.parameter(table).map_or_else(|| self.program.frozen().matrix(table), trained);
         let extent = Extent::new(self.rows, out.width);
         let embed = forward::Embed { table: weight, residual: self.matrix(out), tokens: self.inputs.tokens, extent };
-        self.launch(&self.program.kernels.embed, extent.blocks(), &embed)?;
+        self.launch(&self.program.kernels.embed[&table], extent.blocks(), &embed)?;
         self.add_token_rows(table, embed.residual)
     }
 
-    /// It is the last step, so the host sorts while the device is busy.
+    /// It is among the last steps, so the host sorts while the device is busy.
     pub fn embed_back(&mut self, table: WeightId, out: Operand) -> Result<(), Error> {
         let (plan, work) = (&self.program.plan, &self.program.work);
-        let tokens = self.tokens.iter();
+        let tokens = self.batch.tokens.iter();
         let (parameter, keys, (rows, starts)) = match plan.token_rows(table) {
             Some(some) => (some, self.inputs.token_rows, inputs::by_key(tokens.map(|&token| plan.token_row(token)))),
             None => {

@@ -30,9 +30,48 @@ impl Slab {
     }
 
     fn columns(self, start: usize, width: usize) -> Self {
-        let address = self.matrix.address + (start * self.element.bytes()) as u64;
-        Self { matrix: Matrix { address, ..self.matrix }, width: padded(width), ..self }
+        Self { matrix: from(self.matrix, self.element, 0, start), width: padded(width), ..self }
     }
+}
+
+/// A weight's rows from `first` on, which is a multiple of 8.
+#[derive(Clone, Copy)]
+pub struct Share {
+    weight: WeightId,
+    first: usize,
+}
+
+impl From<WeightId> for Share {
+    fn from(weight: WeightId) -> Self {
+        Self { weight, first: 0 }
+    }
+}
+
+/// Rows that take the same weights: all of a batch's, or one expert's.
+struct Group {
+    expert: usize,
+    rows: Range<usize>,
+}
+
+impl Group {
+    fn slab(&self, all: Matrix, width: usize) -> Slab {
+        Slab::new(from(all, Element::Bf16, self.rows.start, 0), self.rows.len(), width)
+    }
+
+    fn share(&self, part: &Part) -> Share {
+        Share { weight: part.weight, first: self.expert * part.width }
+    }
+
+    /// From the start of a part's bias, or of its gradient.
+    fn bias_offset(&self, part: &Part) -> u64 {
+        (self.share(part).first * size_of::<f32>()) as u64
+    }
+}
+
+/// A matrix from a row and a column on.
+fn from(matrix: Matrix, element: Element, row: usize, column: usize) -> Matrix {
+    let offset = (row as u64 * matrix.pitch + column as u64) * element.bytes() as u64;
+    Matrix { address: matrix.address + offset, ..matrix }
 }
 
 /// What is done with a product.
@@ -56,72 +95,96 @@ impl Use {
 
 impl Run<'_> {
     pub fn linear(&mut self, linear: &Linear) -> Result<(), Error> {
-        let [x, out] = [linear.x, linear.out].map(|operand| self.slab(self.matrix(operand.value), operand.value.width));
+        self.groups(linear).iter().try_for_each(|group| self.group_forward(linear, group))
+    }
+
+    pub fn linear_back(&mut self, linear: &Linear) -> Result<(), Error> {
+        self.groups(linear).iter().try_for_each(|group| self.group_back(linear, group))
+    }
+
+    fn groups(&self, linear: &Linear) -> Vec<Group> {
+        let Some(choices) = linear.choices else { return vec![Group { expert: 0, rows: 0..self.rows }] };
+        self.groupings[&choices.buffer].groups().map(|(expert, rows)| Group { expert, rows }).collect()
+    }
+
+    fn group_forward(&mut self, linear: &Linear, group: &Group) -> Result<(), Error> {
+        let [x, out] =
+            [linear.x, linear.out].map(|operand| group.slab(self.matrix(operand.value), operand.value.width));
         // Adapters come first. Added to a product that is already rounded, an update under half a step would be lost.
         if let Some(low) = linear.low {
-            let low = self.slab(self.matrix(low.value), low.value.width);
-            self.multiply(Transposed::Neither, x, self.factor(first_a(linear)).0, low, WRITE)?;
+            let low = group.slab(self.matrix(low.value), low.value.width);
+            self.multiply(Transposed::Neither, x, self.first_factors(linear, group).0, low, WRITE)?;
             for (part, adapter) in linear.parts.iter().filter_map(|part| Some((part, part.adapter?))) {
                 let (low, out) = (low.columns(adapter.column, adapter.rank), out.columns(part.column, part.width));
                 self.multiply(
                     Transposed::Neither,
                     low,
-                    self.factor(adapter.b).0,
+                    self.factor(adapter.b, group.share(part).first, 0).0,
                     out,
                     WRITE.times(adapter.scale / 2.0),
                 )?;
             }
         }
         for (first, out) in self.matrices(linear, out) {
-            self.apply(first.weight, x, out, if first.adapter.is_some() { ADD_TO_HALVED } else { WRITE })?;
+            self.apply(group.share(first), x, out, if first.adapter.is_some() { ADD_TO_HALVED } else { WRITE })?;
         }
         for (part, bias) in linear.parts.iter().filter_map(|part| Some((part, part.bias?))) {
-            let extent = Extent::new(self.rows, part.width);
-            let bias = Bias { out: out.columns(part.column, part.width).matrix, bias: self.vector(bias), extent };
+            let extent = Extent::new(x.rows, part.width);
+            let bias = Bias {
+                out: out.columns(part.column, part.width).matrix,
+                bias: self.vector(bias) + group.bias_offset(part),
+                extent,
+            };
             self.launch(&self.program.kernels.bias, extent.blocks(), &bias)?;
         }
         Ok(())
     }
 
-    pub fn linear_back(&mut self, linear: &Linear) -> Result<(), Error> {
-        let x = self.slab(self.matrix(linear.x.value), linear.x.value.width);
-        let x_gradient = linear.x.gradient.map(|view| self.slab(self.matrix(view), view.width));
-        let gradient = self.slab(self.gradient(linear.out), linear.out.value.width);
+    fn group_back(&mut self, linear: &Linear, group: &Group) -> Result<(), Error> {
+        let x = group.slab(self.matrix(linear.x.value), linear.x.value.width);
+        let x_gradient = linear.x.gradient.map(|view| group.slab(self.matrix(view), view.width));
+        let gradient = group.slab(self.gradient(linear.out), linear.out.value.width);
         for (index, (first, gradient)) in self.matrices(linear, gradient).into_iter().enumerate() {
-            self.apply_back(first.weight, x, gradient, x_gradient, index > 0)?;
+            self.apply_back(group.share(first), x, gradient, x_gradient, index > 0)?;
         }
         if let Some(low) = linear.low {
             let [low, low_gradient] =
-                [self.matrix(low.value), self.gradient(low)].map(|at| self.slab(at, low.value.width));
+                [self.matrix(low.value), self.gradient(low)].map(|at| group.slab(at, low.value.width));
             for (part, adapter) in linear.parts.iter().filter_map(|part| Some((part, part.adapter?))) {
                 let [low, low_gradient] = [low, low_gradient].map(|all| all.columns(adapter.column, adapter.rank));
-                let ((b, b_gradient), gradient) = (self.factor(adapter.b), gradient.columns(part.column, part.width));
+                let ((b, b_gradient), gradient) =
+                    (self.factor(adapter.b, group.share(part).first, 0), gradient.columns(part.column, part.width));
                 self.multiply(Transposed::Weight, gradient, b, low_gradient, WRITE.times(adapter.scale))?;
                 self.add_outer(gradient, low, b_gradient, adapter.scale)?;
             }
-            let (a, a_gradient) = self.factor(first_a(linear));
+            let (a, a_gradient) = self.first_factors(linear, group);
             self.add_outer(low_gradient, x, a_gradient, 1.0)?;
             x_gradient.map_or(Ok(()), |to| self.multiply(Transposed::Weight, low_gradient, a, to, ADD))?;
         }
         for part in &linear.parts {
-            let Some(bias) = part.bias.filter(|&bias| self.weight_gradient(bias).is_some()) else { continue };
-            let (from, count) = (gradient.columns(part.column, part.width).matrix, self.rows.min(PARTIALS));
+            let Some((bias, to)) = part.bias.and_then(|bias| Some((bias, self.weight_gradient(bias)?))) else {
+                continue;
+            };
+            let (from, count) = (gradient.columns(part.column, part.width).matrix, x.rows.min(PARTIALS));
             let (partials, extent) = (self.partials(bias, part.width), Extent::new(count, part.width));
-            let sum = SumRows { from, partials, extent, rows: self.rows as u64 };
+            let sum = SumRows { from, partials, extent, rows: x.rows as u64 };
             self.launch(&self.program.kernels.sum_rows, extent.blocks(), &sum)?;
-            self.add_partials(bias, partials, count)?;
+            self.add_partials_to(to.address + group.bias_offset(part), part.width, partials, count)?;
         }
         Ok(())
     }
 
-    fn slab(&self, matrix: Matrix, width: usize) -> Slab {
-        Slab::new(matrix, self.rows, width)
+    /// An adapter's factor and its gradient, from a row and a column on.
+    fn factor(&self, id: ParameterId, row: usize, column: usize) -> (Matrix, Matrix) {
+        let (arenas, parameter) = (&self.program.arenas, &self.program.plan.parameters[id.index()]);
+        let (factor, gradient) = (arenas.rounded(parameter), arenas.matrix(Arena::Gradients, parameter));
+        (from(factor, Element::Bf16, row, column), from(gradient, Element::F32, row, column))
     }
 
-    /// An adapter's factor, and its gradient.
-    fn factor(&self, id: ParameterId) -> (Matrix, Matrix) {
-        let (arenas, parameter) = (&self.program.arenas, &self.program.plan.parameters[id.index()]);
-        (arenas.rounded(parameter), arenas.matrix(Arena::Gradients, parameter))
+    /// The step's other `a`s continue the first.
+    fn first_factors(&self, linear: &Linear, group: &Group) -> (Matrix, Matrix) {
+        let first = linear.parts.iter().find_map(|part| part.adapter).expect("a step with `low` has an adapter");
+        self.factor(first.a, 0, group.expert * linear.x.value.width)
     }
 
     /// Each run of parts that are one matrix, and all or none adapted, as its first part and its columns of `out`.
@@ -133,12 +196,13 @@ impl Run<'_> {
                     && a.adapter.is_some() == b.adapter.is_some()
         };
         let width = |parts: &[Part]| parts.iter().map(|part| padded(part.width)).sum();
-        linear.parts.chunk_by(adjacent).map(|run| (&run[0], out.columns(run[0].column, width(run)))).collect()
+        let runs = linear.parts.chunk_by(|a, b| linear.choices.is_none() && adjacent(a, b));
+        runs.map(|run| (&run[0], out.columns(run[0].column, width(run)))).collect()
     }
 
     /// Writes or adds `x · weightᵀ` to `out`.
-    pub fn apply(&mut self, weight: WeightId, x: Slab, out: Slab, how: Use) -> Result<(), Error> {
-        self.pieces(weight, out.width, x.width, |run, rows, piece| {
+    pub fn apply(&mut self, weight: impl Into<Share>, x: Slab, out: Slab, how: Use) -> Result<(), Error> {
+        self.pieces(weight.into(), out.width, x.width, |run, rows, piece| {
             run.multiply(Transposed::Neither, x, piece, out.columns(rows.start, rows.len()), how)
         })
     }
@@ -146,40 +210,47 @@ impl Run<'_> {
     /// From the gradient of [`Self::apply`]'s output, writes or adds to that of `x`, and adds to a trained weight's.
     pub fn apply_back(
         &mut self,
-        weight: WeightId,
+        weight: impl Into<Share>,
         x: Slab,
         gradient: Slab,
         x_gradient: Option<Slab>,
         accumulate: bool,
     ) -> Result<(), Error> {
-        self.weight_gradient(weight).map_or(Ok(()), |to| self.add_outer(gradient, x, to, 1.0))?;
+        let share = weight.into();
+        if let Some(to) = self.weight_gradient(share.weight) {
+            self.add_outer(gradient, x, from(to, Element::F32, share.first, 0), 1.0)?;
+        }
         let Some(to) = x_gradient else { return Ok(()) };
-        self.pieces(weight, gradient.width, x.width, |run, rows, piece| {
+        self.pieces(share, gradient.width, x.width, |run, rows, piece| {
             let how = if accumulate || rows.start > 0 { ADD } else { WRITE };
             run.multiply(Transposed::Weight, gradient.columns(rows.start, rows.len()), piece, to, how)
         })
     }
 
-    /// Visits `width` rows from a weight's first as bf16: whole, or if quantised some at a time in the tile.
+    /// Visits `width` rows of a weight as bf16: whole, or if quantised some at a time in the tile.
     fn pieces(
         &mut self,
-        weight: WeightId,
+        Share { weight, first }: Share,
         width: usize,
         depth: usize,
         mut visit: impl FnMut(&mut Self, Range<usize>, Matrix) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let program = self.program;
         if let Some(parameter) = program.plan.parameter(weight) {
-            return visit(self, 0..width, program.arenas.rounded(parameter));
+            return visit(self, 0..width, from(program.arenas.rounded(parameter), Element::Bf16, first, 0));
         }
         let frozen = program.frozen();
         let Some(converter) = frozen.converter(weight) else {
             let pitch = frozen.pitch_bytes(weight) / Element::Bf16.bytes();
-            return visit(self, 0..width, Matrix { address: frozen.address(weight), pitch: pitch as u64 });
+            let matrix = Matrix { address: frozen.address(weight), pitch: pitch as u64 };
+            return visit(self, 0..width, from(matrix, Element::Bf16, first, 0));
         };
         for rows in unpacked_rows(width, depth) {
-            let piece =
-                quant::Rows { weight: frozen.matrix(weight).below(rows.start), count: rows.len(), columns: depth };
+            let piece = quant::Rows {
+                weight: frozen.matrix(weight).below(first + rows.start),
+                count: rows.len(),
+                columns: depth,
+            };
             // SAFETY: the tile was sized for these pieces, which are whole groups of the weight.
             unsafe { converter.unpack(piece, program.tile.address())? };
             self.mark("unpack")?;
@@ -221,9 +292,4 @@ impl Run<'_> {
         let to = Slab { matrix: to, element: Element::F32, rows: gradient.width, width: x.width };
         self.multiply(Transposed::Both, gradient, x.matrix, to, ADD.times(scale))
     }
-}
-
-/// The step's other `a`s continue it.
-fn first_a(linear: &Linear) -> ParameterId {
-    linear.parts.iter().find_map(|part| part.adapter).expect("a step with `low` has an adapter").a
 }

@@ -36,7 +36,7 @@ impl Run<'_> {
                 vocab: vocab as u32,
                 learns: (pass == Pass::Backward).into(),
                 scale: self.scale,
-                unused: 0.0,
+                cap: program.plan.loss().cap.unwrap_or_default(),
             };
             self.launch(&kernels.cross_entropy, count, &cross_entropy)?;
             if pass == Pass::Backward {
@@ -64,6 +64,6 @@ impl Run<'_> {
         self.apply(loss.weight, x, logits, WRITE)?;
         let mut logits = self.program.scratch.read(self.program.plan.buffer(loss.logits).offset, vocab)?;
         self.add_last_token_logits(loss.weight, x, &mut logits)?;
-        Ok(logits)
+        Ok(logits.into_iter().map(|logit| loss.cap.map_or(logit, |cap| cap * (logit / cap).tanh())).collect())
     }
 }

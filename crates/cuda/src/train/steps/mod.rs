@@ -1,7 +1,9 @@
 //! What each step launches.
 
 mod attend;
+mod blocks;
 mod embed;
+mod experts;
 mod gated;
 mod heads;
 mod linear;
@@ -18,7 +20,7 @@ use super::run::Run;
 impl Run<'_> {
     pub fn step(&mut self, step: &Step) -> Result<(), Error> {
         self.profile.iter_mut().for_each(|profile| profile.enter(step.name));
-        let (kernels, pass) = (&self.program.kernels, step.pass);
+        let pass = step.pass;
         match step.op {
             Op::Embed { table, out } if pass == Pass::Forward => self.embed(table, out.value),
             Op::Embed { table, out } => self.embed_back(table, out),
@@ -26,9 +28,15 @@ impl Run<'_> {
             Op::Linear(ref linear) if pass == Pass::Forward => self.linear(linear),
             Op::Linear(ref linear) => self.linear_back(linear),
             Op::Heads { x, head_dim, norm, rotary, out } => self.heads(pass, [x, out], head_dim, norm, rotary),
-            Op::Attend { heads, q, k, v, out, stats } => self.attend(pass, heads, [q, k, v, out], stats),
-            Op::SwiGlu { gate, up, out } => self.gated(pass, [&kernels.swiglu, &kernels.swiglu_back], [gate, up, out]),
-            Op::Gate { x, gate, out } => self.gated(pass, [&kernels.gate, &kernels.gate_back], [gate, x, out]),
+            Op::Attend { spec, q, k, v, out, stats } => self.attend(pass, spec, [q, k, v, out], stats),
+            Op::Glu { activation, gate, up, out } => self.gated(pass, activation, [gate, up, out]),
+            Op::Normalise(ref norm) => self.normalise(pass, norm),
+            Op::Sum(ref sum) => self.sum(pass, sum),
+            Op::GateRow { x, gate, out } => self.gate_row(pass, [x, gate, out]),
+            Op::Route(ref route) => self.route(pass, route),
+            Op::Dispatch { choices, x, out } => self.dispatch(pass, choices, [x, out]),
+            Op::Combine { choices, x, weights, out } => self.combine(pass, choices, [x, weights, out]),
+            Op::Balance { ref layers, slopes } => self.balance(layers, slopes),
             Op::Conv { shape, taps, x, out } => self.conv(pass, shape, taps, [x, out]),
             Op::Delta(ref delta) => self.delta(pass, delta),
             Op::Loss(ref loss) => self.loss(pass, loss),
