@@ -93,7 +93,7 @@ fn batch(job: &Job, seed: Option<u64>) -> Batch {
     let lengths: Vec<_> = (0..job.samples).map(|sample| job.sample_rows - lost(sample)).collect();
     let token = |row: usize| TokenId((hash(0, row as u64) % job.shape.vocab as u64) as u32);
     let (tokens, labels) = (0..lengths.iter().sum()).map(|row| (token(row), Some(token(row + 1)))).unzip();
-    Batch { tokens, labels, lengths }
+    Batch { tokens, labels, lengths, weights: Vec::new() }
 }
 
 fn time(name: &str, job: &Job) -> Result<(), Box<dyn Error>> {

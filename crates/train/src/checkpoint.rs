@@ -12,7 +12,7 @@ use soliton_plan::train::{Arena, Learner, Parameter, Plan};
 
 use crate::error::At;
 use crate::settings::Record;
-use crate::{Error, Result, arena};
+use crate::{Error, Metrics, Result, Rewards, arena};
 
 const FORMAT: &str = "1";
 /// What follows the header's length. Then come the checksum's 8 digits, which cover every byte after them.
@@ -36,7 +36,38 @@ pub struct State {
     /// The latest held-out loss, and the lowest.
     pub held_out: Option<Point>,
     pub best: Option<Point>,
+    /// The held-out loss before the first step.
+    pub initial_eval_loss: Option<f64>,
+    /// The latest of each.
+    #[serde(flatten)]
+    pub rewards: Rewards,
     pub run: Record,
+}
+
+impl State {
+    pub fn new(run: Record) -> Self {
+        Self {
+            step: 0,
+            loss: 0.0,
+            held_out: None,
+            best: None,
+            initial_eval_loss: None,
+            rewards: Rewards::default(),
+            run,
+        }
+    }
+
+    pub fn advance(&mut self, &Metrics { step, loss, eval_loss, initial_eval_loss, rewards, .. }: &Metrics) {
+        (self.step, self.loss) = (step, loss);
+        self.initial_eval_loss = self.initial_eval_loss.or(initial_eval_loss);
+        let Rewards { reward_margin, reward_accuracy, .. } = rewards;
+        self.rewards =
+            Rewards { reward_margin, reward_accuracy, ..if eval_loss.is_some() { rewards } else { self.rewards } };
+        if let Some(loss) = eval_loss {
+            self.held_out = Some(Point { step, loss });
+            self.best = self.best.filter(|best| best.loss <= loss).or(self.held_out);
+        }
+    }
 }
 
 /// A loss, and its step.

@@ -134,6 +134,10 @@ impl Learner for Faulty {
         self.device()?.evaluate(batch)
     }
 
+    fn row_losses(&mut self, batch: &Batch) -> Result<Vec<f32>, Error> {
+        self.device()?.row_losses(batch)
+    }
+
     fn logits(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>, Error> {
         self.device()?.logits(tokens)
     }

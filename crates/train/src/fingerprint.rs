@@ -1,10 +1,29 @@
-//! What tells one base model from another, wherever its files are.
+//! What tells one base model or adapter from another, wherever its files are.
+
+use std::collections::BTreeMap;
 
 use crc32fast::Hasher;
 use soliton_graph::Op;
-use soliton_models::Checkpoint;
+use soliton_models::{Adapter, Checkpoint};
 
 use crate::Result;
+
+/// Checkpoints hold this value too.
+pub fn adapter(model: &Checkpoint, adapter: &Adapter) -> String {
+    let (mut checksum, name) = (Hasher::new(), |weight| &model.graph.weight(weight).name);
+    let factors = adapter.factors.iter().flat_map(|factors| {
+        [("a", &factors.a), ("b", &factors.b)]
+            .map(|(part, values)| (format!("{} {part} {}", name(factors.weight), factors.alpha), values))
+    });
+    let rows = adapter.token_rows.iter().flat_map(|(&weight, rows)| {
+        rows.iter().map(move |(token, values)| (format!("{} {}", name(weight), token.0), values))
+    });
+    for (label, values) in BTreeMap::from_iter(factors.chain(rows)) {
+        checksum.update(label.as_bytes());
+        checksum.update(bytemuck::cast_slice(values));
+    }
+    format!("{:08x}", checksum.finalize())
+}
 
 /// Checkpoints hold this value, so what it covers must not change.
 pub fn model(model: &Checkpoint) -> Result<String> {

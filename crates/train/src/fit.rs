@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use soliton_graph::{Graph, Quantised, Recipe, TensorSource, TokenId};
+use soliton_graph::{Graph, Quantised, Recipe, TensorSource};
 use soliton_models::Checkpoint;
 use soliton_plan::train::{Target, Trainer, Tuning, Verified, compile};
 
@@ -70,24 +70,18 @@ fn halvings(from: usize, unit: usize) -> Vec<usize> {
 }
 
 impl<'a> Fitter<'a> {
-    /// An adapter also trains the rows of `tokens`. `room` is what `--memory-budget` leaves for the plan.
+    /// `room` is what `--memory-budget` leaves for the plan.
     pub fn new(
         model: &'a Checkpoint,
         settings: &Settings,
-        tokens: Vec<TokenId>,
+        tuning: Tuning,
         &Request { memory, ref group, .. }: &Request,
         room: Option<u64>,
         trainer: &'a dyn Trainer,
     ) -> Result<Self> {
-        let tuning = match settings.lora_alpha {
-            None => Tuning::Full,
-            Some(alpha) => {
-                let names: Vec<_> =
-                    settings.lora_targets.iter().flat_map(|list| list.split(',')).map(String::from).collect();
-                Tuning::Lora { rank: settings.lora, alpha: alpha as f32, targets: model.lora_targets(&names)?, tokens }
-            }
-        };
-        let batch = settings.batch.div_ceil(group.count());
+        // A record of preferences is two samples.
+        let samples = if settings.beta.is_some() { 2 * settings.batch } else { settings.batch };
+        let batch = samples.div_ceil(group.count());
         let job = Job { tuning, weights: model.weights.clone(), seq: settings.seq, batch, memory };
         let free = trainer.free_memory()?;
         let free = if memory.gpu { free } else { group.memory(free) };

@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 pub const MODEL: &str = "model";
 pub const ADAPTER: &str = "adapter";
+/// The folder for what is worked out from the data, and can be again.
+pub const DATA: &str = "data";
 pub const METRICS: &str = "metrics.jsonl";
 pub const PLOT: &str = "loss.svg";
 const MANIFEST: &str = "run.json";
@@ -86,6 +88,10 @@ pub fn has_result(path: &Path) -> bool {
 fn checkpoint_files(path: &Path) -> Vec<PathBuf> {
     let steps = steps(path).unwrap_or_default();
     steps.into_iter().map(|step| path.join(checkpoint(step))).collect()
+}
+
+pub fn has_checkpoint(path: &Path, step: u64) -> bool {
+    path.join(checkpoint(step)).exists()
 }
 
 /// The run that the folder would resume. It takes no lock, and reads a checkpoint only if `run.json` is gone.

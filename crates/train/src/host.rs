@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use soliton_plan::Counters;
 
-use crate::{Curves, Metrics, Point, Sample, Setup};
+use crate::{Curves, Metrics, Point, Rewards, Sample, Setup};
 
 /// The terminal, signals and the operating system.
 pub trait Host {
@@ -61,6 +61,9 @@ pub struct Report {
     pub loss: f64,
     pub held_out: Option<Point>,
     pub best: Option<Point>,
+    /// The held-out loss before the first step.
+    pub initial_eval_loss: Option<f64>,
+    pub rewards: Rewards,
     /// The step whose weights are in `model/`, once the run has finished.
     pub exported: Option<u64>,
     /// Over this process's steps after its first, without saves, samples and held-out losses.

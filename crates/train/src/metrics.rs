@@ -15,7 +15,7 @@ use crate::{Point, Result};
 pub struct Metrics {
     /// From 1.
     pub step: u64,
-    /// The mean over the step's supervised tokens, before the update.
+    /// The mean over the step's supervised tokens, or its records of preferences, before the update.
     pub loss: f64,
     pub lr: f64,
     /// Before clipping.
@@ -29,6 +29,24 @@ pub struct Metrics {
     /// On the held-out data, after the update.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_loss: Option<f64>,
+    /// The same before the update, on the first step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_eval_loss: Option<f64>,
+    #[serde(flatten)]
+    pub rewards: Rewards,
+}
+
+/// How well preferences are followed, on a step's records and on the held-out ones. See [`Score`](crate::Score).
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Rewards {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_reward_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_reward_accuracy: Option<f64>,
 }
 
 /// The losses so far.
@@ -39,8 +57,9 @@ pub struct Curves {
 }
 
 impl Curves {
-    pub fn push(&mut self, &Metrics { step, loss, eval_loss, .. }: &Metrics) {
+    pub fn push(&mut self, &Metrics { step, loss, eval_loss, initial_eval_loss, .. }: &Metrics) {
         self.train.push(Point { step, loss });
+        self.held_out.extend(initial_eval_loss.map(|loss| Point { step: 0, loss }));
         self.held_out.extend(eval_loss.map(|loss| Point { step, loss }));
     }
 
@@ -61,8 +80,8 @@ pub struct Log {
 }
 
 impl Log {
-    /// Drops the lines after `step`, since those steps will be run again.
-    pub fn open(path: PathBuf, step: u64) -> Result<Self> {
+    /// Drops the lines after `step`, since those steps will be run again. `each` sees the others.
+    pub fn open(path: PathBuf, step: u64, mut each: impl FnMut(&Metrics)) -> Result<Self> {
         let file = File::options().create(true).read(true).append(true).open(&path).writing(&path)?;
         let (mut reader, mut line, mut curves) = (BufReader::new(&file), Vec::new(), Curves::default());
         let (mut read, mut kept) = (0, 0);
@@ -72,6 +91,7 @@ impl Log {
                 Ok(metrics) if metrics.step > step => break,
                 Ok(metrics) => {
                     curves.push(&metrics);
+                    each(&metrics);
                     kept = read;
                 }
                 Err(_) => {}

@@ -1,6 +1,7 @@
 //! `loss.svg`.
 
 use crate::Curves;
+use crate::data::Objective;
 
 const WIDTH: f64 = 720.0;
 const HEIGHT: f64 = 400.0;
@@ -18,7 +19,7 @@ fn text(x: f64, y: f64, anchor: &str, colour: &str, text: &str) -> String {
     format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}" fill="{colour}">{text}</text>"#)
 }
 
-pub fn svg(curves: &Curves, steps: u64) -> String {
+pub fn svg(curves: &Curves, steps: u64, objective: Objective) -> String {
     let series = curves.thinned(POINTS);
     let losses = || series.iter().flatten().map(|&(_, loss)| loss);
     let (low, high) = (losses().reduce(f64::min).unwrap_or(0.0), losses().fold(0.0, f64::max));
@@ -27,12 +28,13 @@ pub fn svg(curves: &Curves, steps: u64) -> String {
     let x = |step: f64| MARGIN + step / steps as f64 * (WIDTH - 2.0 * MARGIN);
     let y = |loss: f64| HEIGHT - MARGIN - (loss - low) / (marks * each) * (HEIGHT - 2.0 * MARGIN);
 
+    let title = if objective == Objective::Sft { "loss, in nats a token".into() } else { format!("{objective} loss") };
     let mut lines = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13">"#
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        text(MARGIN, MARGIN - 20.0, "start", "black", "loss, in nats a token"),
+        text(MARGIN, MARGIN - 20.0, "start", "black", &title),
         text(WIDTH / 2.0, HEIGHT - 14.0, "middle", "black", "step"),
     ];
     let decimals = -each.log10().floor() as usize;

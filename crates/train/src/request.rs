@@ -15,6 +15,8 @@ pub struct Request {
     pub columns: Vec<Column>,
     /// The system message of records that have none.
     pub system: Option<String>,
+    /// The folder of an adapter to start from.
+    pub adapter: Option<PathBuf>,
     pub out: PathBuf,
     pub choices: Choices,
     pub memory: Memory,
@@ -52,6 +54,8 @@ pub struct Choices {
     pub eval_every: Option<u64>,
     pub quant: Option<Recipe>,
     pub think: Option<bool>,
+    pub beta: Option<f64>,
+    pub undesirable_weight: Option<f64>,
 }
 
 /// How a step is fitted into the device's memory.

@@ -15,11 +15,13 @@ use crate::folder::{self, Exports, Folder, METRICS, Manifest, PLOT};
 use crate::guard::{Guard, Leave, Usage};
 use crate::metrics::Log;
 use crate::ranks::Order;
+use crate::reference::Reference;
 use crate::sample::Sampler;
 use crate::setup::Parts;
-use crate::step::{Work, held_out_loss};
+use crate::step::{Scorer, Work};
 use crate::{
-    Error, Host, Metrics, Outcome, Point, Progress, Report, Request, Restarts, Result, Setup, defaults, plot, weights,
+    Error, Host, Metrics, Outcome, Progress, Report, Request, Restarts, Result, Rewards, Score, Setup, defaults, plot,
+    weights,
 };
 
 /// Does all that [`train`] would before its first step, and writes nothing.
@@ -52,7 +54,7 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
     let run = setup.record.clone();
     let state = match &saved {
         Some(saved) => State { run, ..saved.state.clone() },
-        None => State { step: 0, loss: 0.0, held_out: None, best: None, run },
+        None => State::new(run),
     };
     let exports = manifest.map(|manifest| manifest.exports).unwrap_or_default();
     if has_result && let Some(last) = last_state(&setup, &folder, &state)? {
@@ -70,8 +72,15 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
     host.started(&setup, state.step);
     request.group.start(&state, request.memory.gpu)?;
     folder.write_manifest(&Manifest { run: state.run.clone(), exports })?;
-    let log = Log::open(folder.join(METRICS), state.step)?;
+    let log = Log::open(folder.join(METRICS), state.step, |_| ())?;
     let mut learner = trainer.start(setup.fitted.plan.clone(), &*setup.model.weights)?;
+    let stop_requested = || host.stop_requested();
+    let reference =
+        Reference::of_run(&setup, &request.group, &mut *learner, state.step, Some(&folder), &stop_requested)?;
+    let Some(reference) = reference else {
+        host.ended();
+        return Ok(Outcome { report: idle_report(&setup, &state), restart: None });
+    };
     match saved {
         Some(saved) => saved.load(&setup.fitted.plan, &mut *learner)?,
         None => weights::initialise(&setup, &mut *learner)?,
@@ -91,6 +100,7 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
         folder,
         host,
         learner,
+        scorer: Scorer::of_run(setup, &request.group, &reference),
         log,
         guard,
         sampler,
@@ -113,24 +123,21 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
 
 /// The state after the last step, if the run got there. With that checkpoint gone, the metrics tell.
 fn last_state(setup: &Setup, folder: &Folder, newest: &State) -> Result<Option<State>> {
-    if newest.step == setup.steps() {
-        return Ok(Some(newest.clone()));
-    }
-    let curves = Log::open(folder.join(METRICS), setup.steps())?.curves;
-    let held_out = curves.held_out.last().copied();
-    let best = curves.held_out.into_iter().min_by(|a, b| a.loss.total_cmp(&b.loss));
-    let last = curves.train.last().filter(|last| last.step == setup.steps());
-    Ok(last.map(|&Point { step, loss }| State { step, loss, held_out, best, run: newest.run.clone() }))
+    let mut logged = State::new(newest.run.clone());
+    Log::open(folder.join(METRICS), setup.steps(), |metrics| logged.advance(metrics))?;
+    Ok([newest.clone(), logged].into_iter().find(|state| state.step == setup.steps()))
 }
 
-/// That of a process which has not used the device.
-fn idle_report(setup: &Setup, &State { step, loss, held_out, best, .. }: &State) -> Report {
+/// That of a process which has run no step.
+fn idle_report(setup: &Setup, &State { step, loss, held_out, best, initial_eval_loss, rewards, .. }: &State) -> Report {
     Report {
         step,
         steps: setup.steps(),
         loss,
         held_out,
         best,
+        initial_eval_loss,
+        rewards,
         exported: None,
         tok_s: None,
         memory: 0,
@@ -154,6 +161,7 @@ struct Run<'a> {
     folder: &'a Folder,
     host: &'a mut dyn Host,
     learner: Box<dyn Learner>,
+    scorer: Scorer<'a>,
     log: Log,
     guard: Guard,
     sampler: Option<Sampler>,
@@ -169,15 +177,16 @@ struct Run<'a> {
 impl Run<'_> {
     /// Runs to the last step, unless there is a reason to leave. Another thread keeps the next step's data ready.
     fn steps(&mut self) -> Result<Option<Leave>> {
-        let (setup, first, group) = (self.setup, self.first, &self.request.group);
+        let (setup, first, scorer) = (self.setup, self.first, self.scorer);
+        let mut initial = if first == 0 { self.held_out(0)?.map(|score| score.loss) } else { None };
+        initial.inspect(|loss| tracing::info!("before the first step: held out {loss:.4}"));
         thread::scope(|scope| {
             let (sender, ready) = sync_channel(1);
-            let prepare =
-                |step| Work::new(&setup.feed, step, &setup.record.settings, setup.record.shape.micro_rows, group);
+            let prepare = move |step| scorer.work(&setup.feed, step);
             scope.spawn(move || (first + 1..=setup.steps()).map(prepare).try_for_each(|work| sender.send(work).ok()));
             let mut since = Instant::now();
             for work in ready {
-                self.step(&work?, since)?;
+                self.step(&work?, since, initial.take())?;
                 if let Some(leave) = self.between_steps()? {
                     return Ok(Some(leave));
                 }
@@ -187,11 +196,18 @@ impl Run<'_> {
         })
     }
 
-    fn step(&mut self, work: &Work, since: Instant) -> Result<()> {
+    /// If there is held-out data.
+    fn held_out(&mut self, step: u64) -> Result<Option<Score>> {
+        let Some(feed) = &self.setup.held_out else { return Ok(None) };
+        self.request.group.order(Order::HeldOut);
+        self.scorer.held_out(&mut *self.learner, feed, step).map(Some)
+    }
+
+    fn step(&mut self, work: &Work, since: Instant, initial_eval_loss: Option<f64>) -> Result<()> {
         let (setup, learner, step) = (self.setup, &mut *self.learner, self.state.step + 1);
-        let (settings, group) = (&setup.record.settings, &self.request.group);
-        group.order(Order::Step);
-        let (loss, grad_norm) = work.differentiate(learner, step, group)?;
+        let settings = &setup.record.settings;
+        self.request.group.order(Order::Step);
+        let (score, grad_norm) = self.scorer.differentiate(learner, work, step)?;
         setup.check_frozen_weights(self.request)?;
         self.whole = false;
         learner.update(&settings.adamw(step, grad_norm))?;
@@ -199,29 +215,30 @@ impl Run<'_> {
         learner.read(Arena::Weights, 0, &mut [0.0])?;
         let took = since.elapsed();
 
-        let due = step == settings.steps || settings.eval_every.is_some_and(|every| step.is_multiple_of(every));
-        let held_out = setup.held_out.as_ref().filter(|_| due).inspect(|_| group.order(Order::HeldOut));
-        let eval_loss = held_out
-            .map(|feed| held_out_loss(learner, feed, setup.record.shape.micro_rows, step, group))
-            .transpose()?;
+        let due = settings.ends_at(step) || settings.eval_every.is_some_and(|every| step.is_multiple_of(every));
+        let held_out = if due { self.held_out(step)? } else { None };
         let metrics = Metrics {
             step,
-            loss,
+            loss: score.loss,
             lr: settings.learning_rate(step),
             grad_norm,
             tokens: work.tokens,
             supervised_tokens: work.supervised,
             tok_s: work.tokens as f64 / took.as_secs_f64(),
-            kernel_compiles: learner.counters().kernel_compiles,
+            kernel_compiles: self.learner.counters().kernel_compiles,
             plans_built: setup.fitted.plans_built,
-            eval_loss,
+            eval_loss: held_out.map(|score| score.loss),
+            initial_eval_loss,
+            rewards: Rewards {
+                reward_margin: score.reward_margin,
+                reward_accuracy: score.reward_accuracy,
+                eval_reward_margin: held_out.and_then(|score| score.reward_margin),
+                eval_reward_accuracy: held_out.and_then(|score| score.reward_accuracy),
+            },
         };
         self.log.append(&metrics)?;
-        (self.state.step, self.state.loss, self.whole) = (step, loss, true);
-        if let Some(loss) = eval_loss {
-            self.state.held_out = Some(Point { step, loss });
-            self.state.best = self.state.best.filter(|best| best.loss <= loss).or(self.state.held_out);
-        }
+        self.state.advance(&metrics);
+        self.whole = true;
 
         let Pace { tokens, time, steps } = if step == self.first + 2 { &Pace::default() } else { &self.pace };
         self.pace = Pace { tokens: tokens + work.tokens, time: *time + took, steps: steps.saturating_add(1) };
@@ -230,7 +247,7 @@ impl Run<'_> {
             metrics: &metrics,
             steps: settings.steps,
             curves: &self.log.curves,
-            memory: learner.peak_bytes(),
+            memory: self.learner.peak_bytes(),
             time_left: Duration::from_secs(seconds_left as u64),
         });
         Ok(())
@@ -257,8 +274,8 @@ impl Run<'_> {
 
     fn save(&mut self) -> Result<()> {
         let (started, folder, state) = (Instant::now(), self.folder, &self.state);
-        folder
-            .publish(PLOT, |draft| fs::write(draft, plot::svg(&self.log.curves, self.setup.steps())).writing(draft))?;
+        let plot = plot::svg(&self.log.curves, self.setup.steps(), self.setup.objective());
+        folder.publish(PLOT, |draft| fs::write(draft, plot).writing(draft))?;
         if !self.request.no_save {
             self.log.sync()?;
             let write = |draft: &_| checkpoint::write(draft, state, &self.setup.fitted.plan, &mut *self.learner);

@@ -45,6 +45,12 @@ pub struct Settings {
     pub eval_every: Option<u64>,
     pub quant: Option<String>,
     pub think: Option<String>,
+    /// Preferences have one, and KTO the next too.
+    pub beta: Option<f64>,
+    pub undesirable_weight: Option<f64>,
+    /// The lengths at which the run had finished before it was made longer, in order. It has no flag.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extended_from: Vec<u64>,
 }
 
 /// Fingerprints of content, never of paths.
@@ -53,6 +59,9 @@ pub struct Inputs {
     pub model: String,
     pub data: String,
     pub eval_data: Option<String>,
+    /// The one that the run started from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<String>,
     /// The version of the rules by which the data became tokens. The first release stored none.
     #[serde(default)]
     pub reader: u32,
@@ -80,9 +89,19 @@ impl Settings {
         Layout { seq, batch: self.batch * self.accumulate, pack: !self.no_pack, shuffle: !self.no_shuffle, seed }
     }
 
+    /// The run's length when it took `step`.
+    fn length_at(&self, step: u64) -> u64 {
+        self.extended_from.iter().copied().find(|&steps| step <= steps).unwrap_or(self.steps)
+    }
+
+    /// Whether the run ends with `step`, or once did.
+    pub(crate) fn ends_at(&self, step: u64) -> bool {
+        step == self.length_at(step)
+    }
+
     /// `step` is from 1. Neither the first step's rate nor the last's is zero.
     pub(crate) fn learning_rate(&self, step: u64) -> f64 {
-        let cosine = |done: u64| (1.0 + (PI * done as f64 / (self.steps - self.warmup) as f64).cos()) / 2.0;
+        let cosine = |done: u64| (1.0 + (PI * done as f64 / (self.length_at(step) - self.warmup) as f64).cos()) / 2.0;
         match self.schedule {
             _ if step <= self.warmup => self.lr * step as f64 / self.warmup as f64,
             Schedule::Cosine => self.lr * cosine(step - 1 - self.warmup),
@@ -105,7 +124,8 @@ impl Settings {
 
     /// Each setting's name, and the flag that gives its value unless that is "off".
     fn flags(&self) -> Vec<(String, Option<String>)> {
-        let Value::Object(fields) = json!(self) else { unreachable!("settings are a struct") };
+        let with_flags = Self { extended_from: Vec::new(), ..self.clone() };
+        let Value::Object(fields) = json!(with_flags) else { unreachable!("settings are a struct") };
         let flag = |name: &str, value| match value {
             Value::Null | Value::Bool(false) => None,
             Value::Bool(true) => Some(format!("--{name}")),
@@ -123,7 +143,12 @@ impl Record {
         chosen.filter_map(|(_, flag)| flag).collect::<Vec<_>>().join(" ")
     }
 
-    /// Refuses to go on with anything but what the run started with.
+    /// What decides the last bits. What a device's name has in brackets, such as its threads, is left out.
+    pub(crate) fn arithmetic(&self) -> (&str, usize, usize) {
+        (self.device.split(" (").next().unwrap_or_default(), self.shape.micro_rows, self.shape.loss_rows)
+    }
+
+    /// Refuses to go on with anything but what the run started with. Only a run that is made longer has other steps.
     pub(crate) fn check_resume(&self, settings: &Settings, inputs: &Inputs, request: &Request) -> Result<()> {
         let mut differences = String::new();
         let same = |name: &str| json!(self.settings)[name] == json!(settings)[name];
@@ -135,11 +160,13 @@ impl Record {
                 self.inputs.data != inputs.data && comparable,
                 "--data gives other tokens (a file, --columns, --system, the tokenizer or the chat template differs)",
             ),
+            (self.inputs.adapter != inputs.adapter, "--adapter differs"),
             (self.inputs.eval_data != inputs.eval_data && comparable, "--eval-data differs"),
         ];
         differences.extend(inputs.iter().filter(|(differs, _)| *differs).map(|(_, what)| format!("{what}; ")));
         for ((name, then), (_, now)) in self.settings.flags().into_iter().zip(settings.flags()) {
-            if then != now {
+            let is_extension = name == "steps" && settings.extended_from.last() == Some(&self.settings.steps);
+            if then != now && !is_extension {
                 let [then, now] = [then, now].map(|flag| flag.unwrap_or(format!("no --{name}")));
                 let _ = write!(differences, "it has {then}, and this command has {now}; ");
             }
@@ -154,6 +181,9 @@ impl Record {
         let model = request.out.join(MODEL);
         if model.is_dir() {
             let _ = write!(remedy, ", with {} as the model to train this run's result further", model.display());
+        }
+        if settings.steps > self.settings.steps && settings.extended_from == self.settings.extended_from {
+            remedy += "; --steps or --epochs makes a run longer only once it has finished, and has its last checkpoint";
         }
         Err(Error::Refused(format!("cannot {action} the run in {}: {differences}{remedy}", request.out.display())))
     }

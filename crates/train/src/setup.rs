@@ -1,26 +1,31 @@
 //! From a request to a run that is ready to start: its data, settings and plan.
 
+use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 use soliton_graph::TokenId;
-use soliton_models::Checkpoint;
+use soliton_models::{Adapter, Checkpoint};
 use soliton_plan::train::Trainer;
 
-use crate::data::{self, Dataset, Feed, Layout, Preview};
+use crate::data::{self, Dataset, Feed, Layout, Objective, Preview, Profile};
 use crate::fit::{Fitted, Fitter, size};
-use crate::folder::Folder;
+use crate::folder::{DATA, Folder};
 use crate::settings::{Inputs, Record};
-use crate::{Request, Result, defaults, fingerprint, weights};
+use crate::{Error, Request, Result, defaults, fingerprint, weights};
 
-/// The folder, within the output's, for tokenised data.
-const DATA: &str = "data";
+/// In Unix seconds.
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
+}
 
 pub struct Setup {
     pub(crate) record: Record,
     /// What the device loads, and what an adapter is merged into, which `--quant` leaves alone.
     pub(crate) model: Checkpoint,
     pub(crate) base: Checkpoint,
+    /// The one to start from.
+    pub(crate) adapter: Option<Adapter>,
     pub(crate) data: Dataset,
     pub(crate) feed: Feed,
     pub(crate) held_out: Option<Feed>,
@@ -42,12 +47,15 @@ pub struct Parts<'a> {
 
 impl Setup {
     pub(crate) fn new(Parts { request, mut model, trainer, resident, folder, stored }: Parts<'_>) -> Result<Self> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64);
-        let started = stored.map_or(now, |stored| stored.started);
+        let started = stored.map_or_else(now, |stored| stored.started);
         let cache = folder.map(|folder| folder.join(DATA));
         let (data, eval_data) = data::open(request, &model, cache, started, stored.map(|stored| &stored.inputs))?;
+        // Reading an adapter may untie the model's head.
+        let base_fingerprint = fingerprint::model(&model)?;
+        let adapter = request.adapter.as_deref().map(|folder| read_adapter(&mut model, folder)).transpose()?;
         let inputs = Inputs {
-            model: fingerprint::model(&model)?,
+            model: base_fingerprint,
+            adapter: adapter.as_ref().map(|adapter| fingerprint::adapter(&model, adapter)),
             data: data.fingerprint(),
             eval_data: eval_data.as_ref().map(Dataset::fingerprint),
             reader: stored.map_or(data::READER, |stored| stored.inputs.reader),
@@ -56,20 +64,24 @@ impl Setup {
             Some(fraction) => data.split(fraction).map(|(data, held_out)| (data, Some(held_out)))?,
             None => (data, eval_data),
         };
-        let (settings, defaults, feed) = defaults::resolve(request, &model, &data, stored)?;
+        let (settings, defaults, feed) = defaults::resolve(request, &model, &data, adapter.as_ref(), stored)?;
         stored.map_or(Ok(()), |stored| stored.check_resume(&settings, &inputs, request))?;
         let held_out =
             held_out.map(|data| Feed::new(&data, Layout { shuffle: false, ..settings.layout() })).transpose()?;
         if settings.seq > model.max_context {
             tracing::warn!("--seq {} is more than the model's context of {}", settings.seq, model.max_context);
         }
+        defaults::warn_of_imbalance(&data.profile(), &settings);
 
         model.add_end_tokens(data.end_tokens());
-        let tokens = match stored {
-            Some(stored) => stored.trained_tokens.iter().copied().map(TokenId).collect(),
-            None if settings.lora > 0 && !model.random_weights => weights::untrained_tokens(&model, &feed)?,
-            None => Vec::new(),
-        };
+        let mut tokens = adapter.as_ref().map(weights::tokens_of).unwrap_or_default();
+        match stored {
+            Some(stored) => tokens.extend(stored.trained_tokens.iter().copied().map(TokenId)),
+            None if settings.lora > 0 && !model.random_weights => {
+                tokens.extend(weights::untrained_tokens(&model, &feed)?)
+            }
+            None => {}
+        }
         let trained_tokens = tokens.iter().map(|token| token.0).collect();
         let mut base = model.clone();
         request.choices.quant.map_or(Ok(()), |recipe| model.quantise(recipe))?;
@@ -82,26 +94,31 @@ impl Setup {
             base = model.clone();
         }
         let room = request.limits.memory_budget.map(|budget| budget.saturating_sub(resident));
-        let fitter = Fitter::new(&model, &settings, tokens, request, room, trainer)?;
+        let tuning = weights::tuning(&model, &settings, adapter.as_ref(), tokens.into_iter().collect())?;
+        let fitter = Fitter::new(&model, &settings, tuning, request, room, trainer)?;
         let fitted = fitter.fit(stored.map(|stored| stored.shape))?;
 
         let (device, shape) = (trainer.name(), fitted.shape);
-        // What a device's name has in brackets, such as its threads, is left out.
-        let kind = |record: &Record| record.device.split(" (").next().unwrap_or_default().to_owned();
-        let arithmetic = |record: &Record| (kind(record), record.shape.micro_rows, record.shape.loss_rows);
-        let defaults = stored.map_or(defaults, |stored| stored.defaults.clone());
+        let mut defaults = stored.map_or(defaults, |stored| stored.defaults.clone());
+        defaults.retain(|name| name != "steps" || settings.extended_from.is_empty());
         let record = Record { settings, defaults, inputs, trained_tokens, started, device, shape };
-        if let Some((device, rows, loss_rows)) = stored.map(arithmetic).filter(|then| *then != arithmetic(&record)) {
+        if let Some((device, rows, loss_rows)) =
+            stored.map(Record::arithmetic).filter(|then| *then != record.arithmetic())
+        {
             tracing::warn!(
                 "this run was on {device} with --micro-rows {rows} --loss-rows {loss_rows}; it goes on, but its last \
                  bits may differ from those of an undisturbed run"
             );
         }
-        Ok(Self { record, model, base, data, feed, held_out, fitted })
+        Ok(Self { record, model, base, adapter, data, feed, held_out, fitted })
     }
 
     pub fn steps(&self) -> u64 {
         self.record.settings.steps
+    }
+
+    pub(crate) fn objective(&self) -> Objective {
+        self.data.objective()
     }
 
     /// Under an adapter the CPU reads the frozen weights from their files at every step.
@@ -134,6 +151,17 @@ impl Setup {
         format!("the base never learnt {}, so the adapter has a row for each", names.join(", "))
     }
 
+    /// Empty unless the data is preferences.
+    fn describe_objective(&self, &Profile { objective, better, worse, .. }: &Profile) -> String {
+        let reference =
+            if self.adapter.is_some() { "the model with --adapter as it is now" } else { "the model as it is now" };
+        match objective {
+            Objective::Sft => String::new(),
+            Objective::Dpo => format!("DPO on {better} pairs, against {reference}"),
+            Objective::Kto => format!("KTO on {better} desirable and {worse} undesirable answers, against {reference}"),
+        }
+    }
+
     /// Headings, and what the user should know under each.
     pub fn overview(&self) -> Vec<(&'static str, String)> {
         let (Record { settings, shape, device, .. }, (trained, all)) = (&self.record, self.parameters());
@@ -143,6 +171,9 @@ impl Setup {
         let how = match settings.lora {
             0 if self.model.random_weights => "all trained from scratch".into(),
             0 => "all trained".into(),
+            _ if self.adapter.is_some() => {
+                format!("frozen, with {} in the LoRA adapter that was given", millions(trained))
+            }
             _ => format!("frozen, with {} in a LoRA adapter", millions(trained)),
         };
         let each = (settings.layout().batch as u64).min(self.feed.sequences());
@@ -161,6 +192,7 @@ impl Setup {
             ("model", format!("{}: {} weights, {how}", self.model.name, millions(all))),
             ("tokens", self.describe_tokens()),
             ("data", profile.to_string()),
+            ("method", self.describe_objective(&profile)),
             ("unused", profile.unused.join(", ")),
             ("left out", profile.left_out.join("; ")),
             ("layout", self.feed.summary().to_string()),
@@ -192,6 +224,17 @@ impl Setup {
     }
 
     pub fn preview(&self, count: usize) -> Result<Vec<Preview>> {
-        Ok(self.feed.preview(count)?)
+        let whole_pairs = if self.objective() == Objective::Dpo { count.next_multiple_of(2) } else { count };
+        Ok(self.feed.preview(whole_pairs)?)
     }
+}
+
+fn read_adapter(model: &mut Checkpoint, folder: &Path) -> Result<Adapter> {
+    model.read_uniform_adapter(folder)?.ok_or_else(|| {
+        Error::Refused(format!(
+            "{}: adapts the embedding or the output layer, which cannot be trained further; merge it with `soliton \
+             convert --adapter`, and train the result",
+            folder.display()
+        ))
+    })
 }

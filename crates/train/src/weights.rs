@@ -1,13 +1,13 @@
 //! Which weights are trained, and what they start as.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use soliton_graph::TokenId;
-use soliton_models::{Checkpoint, initial_lora_a};
-use soliton_plan::train::{Arena, Learner, Role, Tuning};
+use soliton_models::{Adapter, Checkpoint, initial_lora_a};
+use soliton_plan::train::{Arena, Learner, Plan, Role, Tuning};
 
 use crate::data::Feed;
-use crate::{Result, Setup, arena};
+use crate::{Result, Settings, Setup, arena};
 
 /// The tokens of the data that `model` never learnt, and that an adapter on its layers alone cannot teach it.
 pub fn untrained_tokens(model: &Checkpoint, feed: &Feed) -> Result<Vec<TokenId>> {
@@ -20,9 +20,31 @@ pub fn untrained_tokens(model: &Checkpoint, feed: &Feed) -> Result<Vec<TokenId>>
     Ok(model.untrained_tokens(&used)?)
 }
 
+pub fn tokens_of(adapter: &Adapter) -> BTreeSet<TokenId> {
+    adapter.token_rows.values().flat_map(|rows| rows.keys().copied()).collect()
+}
+
+/// An adapter also trains the rows of `tokens`. One that is there already keeps its targets.
+pub fn tuning(
+    model: &Checkpoint,
+    settings: &Settings,
+    adapter: Option<&Adapter>,
+    tokens: Vec<TokenId>,
+) -> Result<Tuning> {
+    let Some(alpha) = settings.lora_alpha else { return Ok(Tuning::Full) };
+    let names: Vec<_> = settings.lora_targets.iter().flat_map(|list| list.split(',')).map(String::from).collect();
+    let targets = match adapter {
+        Some(adapter) => adapter.factors.iter().map(|factors| factors.weight).collect(),
+        None => model.lora_targets(&names)?,
+    };
+    Ok(Tuning::Lora { rank: settings.lora, alpha: alpha as f32, targets, tokens })
+}
+
 pub fn initialise(setup: &Setup, learner: &mut dyn Learner) -> Result<()> {
     let (plan, seed, mut model) = (&setup.fitted.plan, setup.record.settings.seed, setup.model.clone());
-    if model.random_weights && plan.target.tuning == Tuning::Full {
+    if let Some(adapter) = &setup.adapter {
+        return load_adapter(adapter, &setup.base, plan, learner);
+    } else if model.random_weights && plan.target.tuning == Tuning::Full {
         model.initialise(seed)?;
     }
     for parameter in &plan.parameters {
@@ -41,6 +63,30 @@ pub fn initialise(setup: &Setup, learner: &mut dyn Learner) -> Result<()> {
                 arena::write(learner, Arena::Weights, parameter, 0, &values)?;
             }
             Role::LoraB(_) | Role::TokenRows(_) => {}
+        }
+    }
+    Ok(())
+}
+
+/// `base` is not quantised, as it was not when the adapter's rows were exported.
+pub fn load_adapter(adapter: &Adapter, base: &Checkpoint, plan: &Plan, learner: &mut dyn Learner) -> Result<()> {
+    let factors: BTreeMap<_, _> = adapter.factors.iter().map(|factors| (factors.weight, factors)).collect();
+    for parameter in &plan.parameters {
+        let mut write = |first, values: &[f32]| arena::write(learner, Arena::Weights, parameter, first, values);
+        match parameter.role {
+            Role::LoraA(weight) => write(0, &factors[&weight].a)?,
+            Role::LoraB(weight) => write(0, &factors[&weight].b)?,
+            Role::TokenRows(weight) => {
+                let frozen = base.weights.tensor(plan.graph.weight(weight))?;
+                for (&token, row) in adapter.token_rows.get(&weight).into_iter().flatten() {
+                    let added = row.iter().zip(frozen.decode_row(token.index())).map(|(row, frozen)| row - frozen);
+                    write(
+                        plan.token_row(token).expect("the adapter's tokens are trained"),
+                        &added.collect::<Vec<_>>(),
+                    )?;
+                }
+            }
+            Role::Weight(_) => unreachable!("an adapter's base is frozen"),
         }
     }
     Ok(())

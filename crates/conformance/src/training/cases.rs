@@ -117,10 +117,11 @@ fn gradients() -> Vec<(&'static str, Setup)> {
 
 pub fn all() -> Vec<Case> {
     let (tuned, adapted) = (|| full(mixed(), SHORT), || lora(mixed(), 4, &["qkv", "v", "down"]));
-    let behaviours: [(_, Checker, _); 15] = [
+    let behaviours: [(_, Checker, _); 16] = [
         ("train_batches/short_after_long", checks::short_after_long, full(mixed(), &[70, 9])),
         ("train_batches/packed", checks::packed_matches_unpacked, tuned()),
         ("train_batches/no_labels", checks::no_labels, tuned()),
+        ("train_batches/weighted", checks::weighted_samples, full(only(&[Block::FeedForward]), &[90, 3, 110])),
         ("train_batches/refused", checks::bad_batches_are_refused, full(only(&[Block::FeedForward]), SHORT)),
         ("train_forward/full", checks::evaluate_and_logits, tuned()),
         ("train_forward/lora", checks::evaluate_and_logits, adapted()),

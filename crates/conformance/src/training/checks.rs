@@ -62,6 +62,28 @@ pub fn packed_matches_unpacked(make: &mut Make<'_>, setup: &Setup) -> Check {
     close(&unpacked.read(Arena::Gradients)?, &expected, packed.tolerance() / 2.0)
 }
 
+/// Each row's loss, and a gradient in which samples have weights of either sign.
+pub fn weighted_samples(make: &mut Make<'_>, setup: &Setup) -> Check {
+    let mut rig = Rig::start(make, setup)?;
+    let batch = Batch { weights: vec![1.5, 4.0, -0.5], ..rig.batch(setup.lengths, 1) };
+    let (mut losses, mut gradients) = (Vec::new(), vec![0.0; rig.plan.arena_len()]);
+    for (rows, &weight) in batch.samples().zip(&batch.weights) {
+        let sample = Batch { labels: batch.labels[rows.clone()].to_vec(), ..Batch::unlabelled(&batch.tokens[rows]) };
+        for (logits, label) in rig.tape(&sample.tokens).logits().iter().zip(&sample.labels) {
+            let total: f64 = logits.iter().map(|logit| logit.exp()).sum();
+            losses.extend(label.map(|label| total.ln() - logits[label.index()]));
+        }
+        rig.check_batch(&sample, SCALE * weight)?;
+        gradients.iter_mut().zip(rig.read(Arena::Gradients)?).for_each(|(sum, term)| *sum += f64::from(term));
+        rig.learner.write(Arena::Gradients, 0, &vec![0.0; gradients.len()])?;
+    }
+    close(&rig.learner.row_losses(&batch)?, &losses, rig.tolerance())
+        .map_err(|failure| failure.within("the losses"))?;
+    let loss = rig.learner.accumulate(&batch, SCALE)?;
+    rig.check_loss(loss, losses.iter().sum())?;
+    close(&rig.read(Arena::Gradients)?, &gradients, rig.tolerance() / 2.0)
+}
+
 pub fn no_labels(make: &mut Make<'_>, setup: &Setup) -> Check {
     let mut rig = Rig::start(make, setup)?;
     let batch = rig.batch(setup.lengths, 1);
@@ -81,6 +103,7 @@ pub fn bad_batches_are_refused(make: &mut Make<'_>, setup: &Setup) -> Check {
         ("too many rows", rig.batch(&setup.lengths.repeat(2), 1)),
         ("a sample that is too long", rig.batch(&[rig.plan.target.sample_rows + 1], 1)),
         ("an unknown token", Batch::unlabelled(&[unknown])),
+        ("more weights than samples", Batch { weights: vec![1.0; 2], ..good.clone() }),
         ("an unknown label", Batch { labels: vec![Some(unknown); 2], ..good.clone() }),
     ];
     for (what, batch) in bad {

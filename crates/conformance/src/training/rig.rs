@@ -146,6 +146,7 @@ impl Rig {
             tokens: (0..rows).map(|row| token(hash(seed, row))).collect(),
             labels: (0..rows).map(label).collect(),
             lengths: lengths.to_vec(),
+            weights: Vec::new(),
         }
     }
 

@@ -90,6 +90,8 @@ enum Job<'a> {
     /// With this scale, and sums over the ranks if there are any.
     Learn(f32, Option<&'a dyn Ranks>),
     Evaluate,
+    /// Takes each labelled row's loss, in place of their sum.
+    RowLosses(&'a mut Vec<f32>),
     /// Takes the last row's logits, in place of the loss.
     Logits(&'a mut Vec<f32>),
 }
@@ -108,16 +110,22 @@ impl Call<'_> {
         let (samples, positions) = (batch.samples().collect(), batch.positions().collect());
         let run = Run { s, plan, workers, store, scratch, shared, slab, angles, batch, samples, positions };
         let all = |steps: &[Step], scale| steps.iter().try_fold(0.0, |sum, step| Ok(sum + run.step(step, scale)?));
+        let up_to_the_loss = || {
+            let Some((Step { op: Op::Loss(loss), .. }, steps)) = plan.evaluate.split_last() else {
+                unreachable!("the last step is the loss")
+            };
+            all(steps, 1.0).map(|_| loss)
+        };
         match self.job {
             Job::Learn(scale, None) => all(&plan.learn, scale),
             Job::Learn(scale, Some(ranks)) => self.learner.overlap(ranks, &|step| run.step(step, scale)),
             Job::Evaluate => all(&plan.evaluate, 1.0),
+            Job::RowLosses(out) => {
+                *out = vocabulary::row_losses(&run, up_to_the_loss()?, None)?;
+                Ok(0.0)
+            }
             Job::Logits(out) => {
-                let Some((Step { op: Op::Loss(loss), .. }, steps)) = plan.evaluate.split_last() else {
-                    unreachable!("the last step is the loss")
-                };
-                all(steps, 1.0)?;
-                let [_, logits] = vocabulary::logits(&run, loss, &[run.rows() - 1])?;
+                let [_, logits] = vocabulary::logits(&run, up_to_the_loss()?, &[run.rows() - 1])?;
                 // SAFETY: no task is running.
                 out.extend_from_slice(unsafe { logits.row(0) });
                 Ok(0.0)
@@ -205,6 +213,12 @@ impl Learner for CpuLearner {
 
     fn evaluate(&mut self, batch: &Batch) -> Result<f64, Error> {
         Call { learner: self, batch, job: Job::Evaluate }.finish()
+    }
+
+    fn row_losses(&mut self, batch: &Batch) -> Result<Vec<f32>, Error> {
+        let mut losses = Vec::new();
+        Call { learner: self, batch, job: Job::RowLosses(&mut losses) }.finish()?;
+        Ok(losses)
     }
 
     fn logits(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>, Error> {

@@ -56,18 +56,24 @@ pub fn logits<'a, S: Simd>(run: &Run<'a, S>, loss: &Loss, rows: &[usize]) -> Res
 
 /// Returns the summed loss. With a `scale`, it is the backward step.
 pub fn loss<S: Simd>(run: &Run<'_, S>, loss: &Loss, scale: Option<f32>) -> Result<f64, Error> {
+    Ok(row_losses(run, loss, scale)?.into_iter().map(f64::from).sum())
+}
+
+/// The same, with the loss of each row that has a label.
+pub fn row_losses<S: Simd>(run: &Run<'_, S>, loss: &Loss, scale: Option<f32>) -> Result<Vec<f32>, Error> {
     let (s, labels) = (run.s, &run.batch.labels);
     let (labelled, unlabelled): (Vec<_>, Vec<_>) = (0..run.rows()).partition(|&row| labels[row].is_some());
     // Equal chunks, since each reads all of the weight.
     let each = labelled.len().div_ceil(labelled.len().div_ceil(run.plan.target.loss_rows).max(1)).max(1);
-    let mut total = 0.0;
-    for rows in labelled.chunks(each) {
+    let mut found = Vec::with_capacity(labelled.len());
+    for (rows, weights) in labelled.chunks(each).zip(run.batch.label_weights().chunks(each)) {
         let [gathered, logits] = logits(run, loss, rows)?;
         let losses: Vec<_> = rows.iter().map(|_| AtomicU32::new(0)).collect();
         run.workers.spans((rows.len(), 1), logits.width(), &|span, _| {
             let label = labels[rows[span.start]].expect("the row is labelled").index();
+            let scale = scale.unwrap_or(1.0) * weights[span.start];
             // SAFETY: each task has its own row.
-            let (logits, scale) = (unsafe { logits.row_mut(span.start) }, scale.unwrap_or(1.0));
+            let logits = unsafe { logits.row_mut(span.start) };
             let right = logits[label];
             let all = s.enter(
                 #[inline(always)]
@@ -76,7 +82,7 @@ pub fn loss<S: Simd>(run: &Run<'_, S>, loss: &Loss, scale: Option<f32>) -> Resul
             logits[label] -= scale;
             losses[span.start].store((all - right).to_bits(), Ordering::Relaxed);
         })?;
-        total += losses.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum::<f64>();
+        found.extend(losses.into_iter().map(|bits| f32::from_bits(bits.into_inner())));
         if scale.is_none() {
             continue;
         }
@@ -98,5 +104,5 @@ pub fn loss<S: Simd>(run: &Run<'_, S>, loss: &Loss, scale: Option<f32>) -> Resul
         // SAFETY: the step has its input's gradient.
         unlabelled.into_iter().for_each(|row| unsafe { run.gradient(loss.x).row_mut(row) }.fill(0.0));
     }
-    Ok(total)
+    Ok(found)
 }

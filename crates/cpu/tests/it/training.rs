@@ -37,7 +37,7 @@ fn bits_after_a_step(model: &Model, tuning: Tuning, workers: usize) -> (u64, u64
     }
     let token = |row| TokenId((hash(7, row as u64) % model.graph.vocab() as u64) as u32);
     let (tokens, labels) = ((0..rows).map(token).collect(), (1..=rows).map(|row| Some(token(row))).collect());
-    let loss = learner.accumulate(&Batch { tokens, labels, lengths: vec![100, 230] }, 0.01).unwrap();
+    let loss = learner.accumulate(&Batch { tokens, labels, lengths: vec![100, 230], weights: vec![] }, 0.01).unwrap();
     let norm = learner.gradient_norm().unwrap();
     assert!(loss.is_finite() && norm > 0.0);
     let adamw =

@@ -28,6 +28,8 @@ pub struct Inputs {
     pub order: u64,
     /// Of the rows that have one.
     pub labels: (u64, usize),
+    /// Of those rows too. They stay on the host.
+    pub weights: Vec<f32>,
     /// The `Sample`s of `delta.cu`.
     pub samples: (u64, usize),
     /// The [`stretches`] for blocks of one group and of two.
@@ -46,6 +48,7 @@ impl Inputs {
             positions: lists.push(batch.positions().map(|position| [position])).0,
             order: lists.push(rows(true).chain(rows(false)).map(|row| [row])).0,
             labels: lists.push(batch.labels.iter().flatten().map(|label| [label.index()])),
+            weights: batch.label_weights(),
             samples: lists.push(batch.samples().map(|rows| [rows.start, rows.len()])),
             stretches: [GROUP_ROWS, 2 * GROUP_ROWS].map(|step| lists.push(stretches(batch.samples(), step))),
             trained_tokens: lists.push(plan.trained_tokens().iter().map(|token| [token.index()])),

@@ -163,6 +163,11 @@ impl Learner for CudaLearner {
         self.run(batch, &self.program.plan.clone().evaluate, 0.0, None, summed_loss)
     }
 
+    fn row_losses(&mut self, batch: &Batch) -> Result<Vec<f32>, Error> {
+        let plan = self.program.plan.clone();
+        self.run(batch, &plan.evaluate, 0.0, None, |run| run.program.losses.read(0, run.inputs.labels.1))
+    }
+
     fn logits(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>, Error> {
         let plan = self.program.plan.clone();
         let Some((Step { op: Op::Loss(loss), .. }, steps)) = plan.evaluate.split_last() else {

@@ -7,6 +7,7 @@ mod modules;
 mod options;
 mod read;
 mod rounding;
+mod uniform;
 mod vocabulary;
 mod write;
 

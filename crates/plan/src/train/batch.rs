@@ -1,5 +1,6 @@
 //! What every user of a plan needs for its batches and its parameters.
 
+use std::iter::{repeat, repeat_n};
 use std::ops::Range;
 
 use soliton_graph::TokenId;
@@ -10,7 +11,8 @@ use crate::PlanError;
 impl Batch {
     /// One sample with no labels.
     pub fn unlabelled(tokens: &[TokenId]) -> Self {
-        Self { tokens: tokens.to_vec(), labels: vec![None; tokens.len()], lengths: vec![tokens.len()] }
+        let rows = tokens.len();
+        Self { tokens: tokens.to_vec(), labels: vec![None; rows], lengths: vec![rows], weights: Vec::new() }
     }
 
     /// Each sample's rows.
@@ -19,6 +21,17 @@ impl Batch {
             *end += length;
             Some(*end - length..*end)
         })
+    }
+
+    /// How many labels each sample has.
+    pub fn label_counts(&self) -> impl Iterator<Item = usize> + '_ {
+        self.samples().map(|rows| self.labels[rows].iter().flatten().count())
+    }
+
+    /// The weight of each row that has a label.
+    pub fn label_weights(&self) -> Vec<f32> {
+        let weights = self.weights.iter().copied().chain(repeat(1.0));
+        weights.zip(self.label_counts()).flat_map(|(weight, count)| repeat_n(weight, count)).collect()
     }
 
     /// Each row's position in its sample.
@@ -38,6 +51,8 @@ impl Plan {
             format!("a sample has {length} rows, and the plan takes from 1 to {}", target.sample_rows)
         } else if batch.labels.len() != rows || batch.lengths.iter().sum::<usize>() != rows {
             format!("its labels or its samples do not cover its {rows} rows")
+        } else if ![0, batch.lengths.len()].contains(&batch.weights.len()) {
+            format!("it has {} weights for {} samples", batch.weights.len(), batch.lengths.len())
         } else if let Some(id) = ids.find(|id| id.index() >= vocab) {
             format!("token {} is outside the vocabulary of {vocab}", id.0)
         } else {

@@ -9,7 +9,7 @@ use super::{Plan, Ranks, Verified};
 use crate::{Counters, Element, Error};
 
 /// Samples laid end to end, with no padding. They do not see each other, and each starts at position 0.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
     /// From 1 to [`Target::rows`](super::Target::rows) of them.
     pub tokens: Vec<TokenId>,
@@ -17,6 +17,8 @@ pub struct Batch {
     pub labels: Vec<Option<TokenId>>,
     /// Each sample's rows. None is zero.
     pub lengths: Vec<usize>,
+    /// What multiplies the gradient of each sample's labels, and not their loss. With none, each is 1.
+    pub weights: Vec<f32>,
 }
 
 /// An f32 for each element of each [`Parameter`](super::Parameter). All four start as zeros.
@@ -87,6 +89,9 @@ pub trait Learner: Send {
 
     /// Runs [`Plan::evaluate`], and returns the summed loss.
     fn evaluate(&mut self, batch: &Batch) -> Result<f64, Error>;
+
+    /// Runs [`Plan::evaluate`], and returns the cross-entropy of each row that has a label.
+    fn row_losses(&mut self, batch: &Batch) -> Result<Vec<f32>, Error>;
 
     /// Runs [`Plan::evaluate`] on one sample, and returns the logits of its last row.
     fn logits(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>, Error>;

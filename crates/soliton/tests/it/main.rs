@@ -28,6 +28,7 @@ mod library;
 #[allow(dead_code)]
 #[path = "../../../models/tests/it/mock_hub.rs"]
 mod mock_hub;
+mod preferences;
 mod pytorch;
 mod quantised;
 mod ranks;
@@ -38,6 +39,7 @@ mod speculation;
 mod split;
 mod train;
 mod train_data;
+mod train_further;
 mod train_recovery;
 mod train_result;
 

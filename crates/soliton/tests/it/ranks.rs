@@ -118,6 +118,22 @@ mod mpi {
     }
 
     #[test]
+    fn ranks_tune_on_preferences_as_one_process_does_and_a_killed_one_changes_no_byte() {
+        let bench = crate::preferences::bench("llama", "cpu");
+        let common = "--batch 3 --steps 12 --lr 1e-4 --eval-split 0.2 --save-every 3";
+        let [dpo, kto] = ["implicit.jsonl --lora 0", "labelled.jsonl"].map(|data| format!("{common} --data {data}"));
+        for (flags, one, many) in [(&dpo, "one", "many"), (&kto, "one-kto", "many-kto")] {
+            bench.train(one, flags);
+            train(&bench, 2, many, flags);
+            assert_follows(&bench, one, many);
+        }
+        let doomed = launch(&bench, &[(2, &format!("{dpo} --fault hang@7"))], "killed");
+        assert_eq!(signal_a_rank(doomed, "-KILL"), Some(128 + 9));
+        train(&bench, 2, "killed", &dpo);
+        bench.assert_same_run("many", "killed");
+    }
+
+    #[test]
     fn a_killed_rank_ends_the_job_and_the_rerun_changes_no_byte() {
         let (bench, flags) = (Bench::new(HYBRID, "cpu", 20), format!("{FULL} --steps 40 --save-every 3"));
         train(&bench, 2, "calm", &flags);

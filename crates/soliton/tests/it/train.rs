@@ -58,6 +58,10 @@ impl Bench {
         json(&mut Command::from_std(self.process(out, flags)))
     }
 
+    pub fn eval(&self, flags: &str) -> Value {
+        json(on(&self.model, &format!("eval --device {} {flags}", self.device)).current_dir(self.folder.path()))
+    }
+
     /// The last line of a run that fails.
     pub fn failure(&self, out: &str, flags: &str) -> String {
         last_line(self.process(out, flags))
@@ -83,7 +87,7 @@ impl Bench {
     }
 
     pub fn assert_same_run(&self, one: &str, other: &str) {
-        for key in ["step", "loss", "grad_norm", "lr", "eval_loss"] {
+        for key in ["step", "loss", "grad_norm", "lr", "eval_loss", "initial_eval_loss", "reward_margin"] {
             assert_eq!(self.column(one, key), self.column(other, key), "{key} of {other}");
         }
         assert!(self.files(&format!("{one}/model")).contains_key("model.safetensors"));
@@ -256,8 +260,8 @@ fn a_resume_with_other_settings_data_or_model_is_refused_by_name() {
     for (flags, difference) in [
         ("--steps 2 --lr 0.02", "it has --lr 0.01, and this command has --lr 0.02"),
         ("--steps 2", "it has --lr 0.01, and this command has --lr 0.001"),
-        ("--steps 3 --lr 0.01 --no-pack", "this command has --steps 3; it has no --no-pack"),
-        ("--steps 4 --lr 0.01", "another --out, with run/model as the model"),
+        ("--steps 1 --lr 0.01 --no-pack", "this command has --steps 1; it has no --no-pack"),
+        ("--steps 1 --lr 0.01", "another --out, with run/model as the model"),
         ("--steps 2 --lr 0.01 --quant q8_0", "this command has --quant q8_0"),
         ("--steps 2 --lr 0.01 --no-save", "holds a saved run"),
     ] {

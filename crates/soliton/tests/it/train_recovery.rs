@@ -12,6 +12,7 @@ use crate::*;
 
 on_each_device!(
     twenty_kills_change_no_byte,
+    ten_kills_change_no_byte_of_dpo,
     restarts_for_every_reason_change_no_byte,
     a_full_disk_or_a_damaged_checkpoint_loses_only_the_steps_since_the_one_before,
     a_value_that_is_not_finite_never_reaches_a_checkpoint,
@@ -66,17 +67,28 @@ fn is_saving(bench: &Bench, out: &str) -> bool {
 }
 
 fn twenty_kills_change_no_byte(device: &str) {
-    const STEPS: u32 = 66;
-    let bench = Bench::new(HYBRID, device, 12);
-    let flags = format!("--lora 0 --lr 1e-3 --steps {STEPS} --save-every 2 --eval-split 0.2 --eval-every 16");
+    kills_change_no_byte(&Bench::new(HYBRID, device, 12), "--lora 0 --lr 1e-3", 20, 66);
+}
+
+fn ten_kills_change_no_byte_of_dpo(device: &str) {
+    kills_change_no_byte(
+        &crate::preferences::bench("llama", device),
+        "--data implicit.jsonl --lora 0 --batch 2",
+        10,
+        34,
+    );
+}
+
+fn kills_change_no_byte(bench: &Bench, flags: &str, kills: u64, steps: u32) {
+    let flags = format!("{flags} --steps {steps} --save-every 2 --eval-split 0.2 --eval-every 16");
     let started = Instant::now();
     let mut calm = Running::start(bench.process("calm", &flags));
     calm.await_first_step();
     let start_up = started.elapsed();
     assert!(calm.child.wait().unwrap().success());
-    let step = (started.elapsed() - start_up) / STEPS;
+    let step = (started.elapsed() - start_up) / steps;
 
-    for kill in 0..20 {
+    for kill in 0..kills {
         // No process gets further than 4 steps, so that there is always a run to kill, however late the signal is.
         let mid_save = kill % 5 == 2;
         let fault = if mid_save { "hang@1" } else { "hang@5" };
@@ -86,17 +98,17 @@ fn twenty_kills_change_no_byte(device: &str) {
             sleep(start_up.mul_f64(random));
         } else if mid_save {
             run.await_first_step();
-            run.await_save(&bench, "killed");
+            run.await_save(bench, "killed");
         } else {
             run.await_first_step();
             sleep(step.mul_f64(4.0 * random));
         }
         assert!(run.child.try_wait().unwrap().is_none());
         drop(run);
-        assert!(!mid_save || is_saving(&bench, "killed"));
+        assert!(!mid_save || is_saving(bench, "killed"));
     }
     assert_eq!(bench.train("killed", &flags)["finished"], true);
-    assert_eq!(bench.column("killed", "step"), (1..=STEPS).map(f64::from).collect::<Vec<_>>());
+    assert_eq!(bench.column("killed", "step"), (1..=steps).map(f64::from).collect::<Vec<_>>());
     bench.assert_same_run("calm", "killed");
     assert!(!bench.path("killed/partial").exists());
 }

@@ -8,8 +8,8 @@ use super::chat::Turns;
 use super::example::{Example, Shape};
 use super::fields::{Findings, Omission};
 use super::record::Reader;
-use super::spool::{DIVISIBLE, STARTS_RECORD, STARTS_SAMPLE, SUPERVISED};
-use super::{Options, format1};
+use super::spool::{DIVISIBLE, STARTS_RECORD, STARTS_SAMPLE, SUPERVISED, WORSE};
+use super::{Objective, Options, format1};
 
 pub struct Encoder<'a> {
     checkpoint: &'a Checkpoint,
@@ -25,11 +25,10 @@ pub struct Encoded {
     pub shape: Option<Shape>,
     pub samples: Vec<Vec<u32>>,
     pub end_tokens: Vec<TokenId>,
-    pub findings: Findings,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, options: &'a Options) -> Self {
+    pub fn new(checkpoint: &'a Checkpoint, options: &'a Options, objective: Objective) -> Self {
         let has_template = !matches!(checkpoint.chat_template(), Err(soliton_models::Error::NotFound(_)));
         let turns = if has_template {
             Turns::new(checkpoint, options).map_err(|error| error.to_string())
@@ -40,44 +39,52 @@ impl<'a> Encoder<'a> {
             ))
         };
         let (system, vocab) = (options.system.as_deref(), checkpoint.graph.vocab());
-        let reader = Reader { schema: options.schema(), system, vocab, has_template };
+        let is_settled = options.objective.is_some();
+        let reader = Reader { schema: options.schema(), system, vocab, has_template, objective, is_settled };
         Self { checkpoint, reader, format_1: options.format_1, turns }
     }
 
-    pub fn encode(&self, record: Map<String, Value>) -> Result<Encoded, String> {
+    /// `findings` are filled even if the record is refused.
+    pub fn encode(&self, record: Map<String, Value>, findings: &mut Findings) -> Result<Encoded, String> {
         let mut encoded = Encoded::default();
-        let read = if self.format_1 {
-            Some(format1::read(record, self.reader)?)
+        let lesson = if self.format_1 {
+            format1::read(record, self.reader).map(|(shape, example)| Some((shape, vec![(example, false)])))?
         } else {
-            self.reader.read(record, &mut encoded.findings)?
+            self.reader.read(record, findings)?
         };
-        if let Some((shape, example)) = read {
-            encoded.shape = Some(shape);
-            encoded.samples = self.samples(example, &mut encoded)?;
-        }
+        encoded.shape = lesson.as_ref().map(|&(shape, _)| shape);
         let flags = if encoded.shape == Some(Shape::Text) { STARTS_SAMPLE | DIVISIBLE } else { STARTS_SAMPLE };
-        encoded.samples.retain_mut(|sample| {
-            // Nothing predicts the first token, and nothing after the last supervised one matters.
-            let last = sample.iter().rposition(|&word| word & SUPERVISED != 0).filter(|&last| last > 0);
-            let Some(last) = last else { return false };
-            sample.truncate(last + 1);
-            sample[0] = sample[0] & !SUPERVISED | flags;
-            true
-        });
+        for (example, worse) in lesson.into_iter().flat_map(|(_, examples)| examples) {
+            for mut sample in self.samples(example, &mut encoded, findings)? {
+                // Nothing predicts the first token, and nothing after the last supervised one matters.
+                let last = sample.iter().rposition(|&word| word & SUPERVISED != 0).filter(|&last| last > 0);
+                let Some(last) = last else { continue };
+                sample.truncate(last + 1);
+                sample[0] = sample[0] & !SUPERVISED | flags | if worse { WORSE } else { 0 };
+                encoded.samples.push(sample);
+            }
+        }
         if encoded.samples.is_empty() {
             encoded.samples.push(vec![STARTS_SAMPLE]);
         }
         encoded.samples[0][0] |= STARTS_RECORD;
+        // Both answers of a pair may have had the same thing left out.
+        findings.omitted.dedup();
         Ok(encoded)
     }
 
-    fn samples(&self, example: Example, encoded: &mut Encoded) -> Result<Vec<Vec<u32>>, String> {
+    fn samples(
+        &self,
+        example: Example,
+        encoded: &mut Encoded,
+        findings: &mut Findings,
+    ) -> Result<Vec<Vec<u32>>, String> {
         Ok(match example {
             Example::Chat(conversation, context) => {
                 let samples =
                     self.turns.as_ref()?.samples(conversation, &context).map_err(|error| error.to_string())?;
-                encoded.end_tokens = samples.ends;
-                encoded.findings.omitted.extend(samples.lost_reasoning.then_some(Omission::Reasoning));
+                encoded.end_tokens.extend(samples.ends);
+                findings.omitted.extend(samples.lost_reasoning.then_some(Omission::Reasoning));
                 samples.words
             }
             Example::Pair { prompt, completion } => {

@@ -4,12 +4,18 @@ use std::fmt::{self, Display};
 use std::io;
 use std::path::Path;
 
+use super::Objective;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// One line that says what was wrong, where, and what to do.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
+#[error("{text}")]
+pub struct Error {
+    text: String,
+    /// Set if the data can be read for this objective instead.
+    pub(super) objective: Option<Objective>,
+}
 
 /// Where something lies in its file, from 1.
 #[derive(Clone, Debug)]
@@ -28,7 +34,7 @@ pub enum Location {
 
 impl Error {
     fn new(text: String) -> Self {
-        Self(printable(&text))
+        Self { text: printable(&text), objective: None }
     }
 
     pub(super) fn file(path: &Path, problem: impl Display) -> Self {
@@ -37,6 +43,10 @@ impl Error {
 
     pub(super) fn at(path: &Path, place: &Location, problem: impl Display) -> Self {
         Self::new(format!("{} {place}: {problem}", path.display()))
+    }
+
+    pub(super) fn calling_for(self, objective: Option<Objective>) -> Self {
+        Self { objective, ..self }
     }
 
     pub(super) fn unreadable(path: &Path, error: io::Error) -> Self {

@@ -15,6 +15,8 @@ pub enum Shape {
     Alpaca,
     Ids,
     Text,
+    /// Two examples, each a pair.
+    Preference,
 }
 
 pub enum Example {
@@ -38,6 +40,7 @@ impl Shape {
             Self::Alpaca => "Alpaca fields",
             Self::Ids => "input_ids",
             Self::Text => "text",
+            Self::Preference => "chosen and rejected",
         }
     }
 }
@@ -66,6 +69,7 @@ impl Example {
                 let prompt = format!("### Instruction:\n{instruction}\n\n{input}### Response:\n");
                 Ok(Self::Pair { prompt, completion: text(fields.take(Role::Completion))? })
             }
+            Shape::Preference => unreachable!("each answer is read as a pair"),
             Shape::Ids => ids(fields, vocab),
             Shape::Text => Ok(Self::Text(text(fields.take(Role::Text))?)),
         }

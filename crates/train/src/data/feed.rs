@@ -7,7 +7,7 @@ use soliton_plan::train::Batch;
 
 use super::order::permute;
 use super::spool::{self, SUPERVISED};
-use super::{Dataset, Error, Part, Preview, Result, Sample, Summary, records};
+use super::{Dataset, Error, Objective, Part, Preview, Result, Sample, Summary, records};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
@@ -48,7 +48,9 @@ impl Feed {
                 Sequences::Windows { start: range.start, rows: rows as usize }
             }
             Part::Samples(samples) => {
-                let (samples, bounds) = arrange(fit(dataset, samples, layout, &mut summary)?, layout);
+                let samples = fit(dataset, samples, layout, &mut summary)?;
+                let (samples, bounds) =
+                    if dataset.objective() == Objective::Sft { arrange(samples, layout) } else { by_record(samples) };
                 let rows = |pair: &[usize]| samples[pair[0]..pair[1]].iter().map(|sample| sample.rows).sum::<usize>();
                 summary.sequences = bounds.len() as u64 - 1;
                 summary.rows = samples.iter().map(|sample| sample.rows as u64).sum();
@@ -89,7 +91,15 @@ impl Feed {
         ((step - 1) * self.per_step()..step * self.per_step()).map(sequence).collect()
     }
 
-    /// One of an epoch's sequences, before shuffling.
+    /// All the sequences, `count` at a time, in an order that parts the file's neighbours and that no seed changes.
+    pub fn mixed(&self, count: u64) -> impl Iterator<Item = Result<Vec<Batch>>> {
+        let all = self.sequences();
+        let sequence = move |index| self.sequence(permute(0, all, index));
+        (0..all).step_by(count as usize).map(move |first| (first..all.min(first + count)).map(sequence).collect())
+    }
+
+    /// One of an epoch's sequences, before shuffling. Of preferences it is a record, whose samples weigh 1 or, if they
+    /// are of a worse answer, -1.
     pub fn sequence(&self, index: u64) -> Result<Batch> {
         let mut batch = Batch::default();
         for sample in self.samples(index) {
@@ -97,6 +107,7 @@ impl Feed {
             batch.tokens.extend(words[..sample.rows].iter().map(|&word| spool::token(word)));
             batch.labels.extend(words[1..].iter().map(|&word| (word & SUPERVISED != 0).then(|| spool::token(word))));
             batch.lengths.push(sample.rows);
+            batch.weights.extend(self.is_better(&sample).map(|better| if better { 1.0 } else { -1.0 }));
         }
         Ok(batch)
     }
@@ -110,9 +121,13 @@ impl Feed {
         samples.sort_by_key(|sample| sample.start);
         let preview = |sample: &Sample| {
             let words = self.dataset.words(sample.start, sample.rows)?;
-            Ok(Preview::new(sample.record, &words, self.dataset.tokenizer.as_ref()))
+            Ok(Preview::new(sample.record, self.is_better(sample), &words, self.dataset.tokenizer.as_ref()))
         };
         samples.iter().take(count).map(preview).collect()
+    }
+
+    fn is_better(&self, sample: &Sample) -> Option<bool> {
+        (self.dataset.objective() != Objective::Sft).then_some(!sample.worse)
     }
 
     /// A step that took the same sequence twice would only weigh it more.
@@ -124,7 +139,8 @@ impl Feed {
         match &self.sequences {
             &Sequences::Windows { start, rows } => {
                 let supervised = rows as u64;
-                vec![Sample { start: start + index * supervised, rows, supervised, record: None, divisible: true }]
+                let start = start + index * supervised;
+                vec![Sample { start, rows, supervised, record: None, divisible: true, worse: false }]
             }
             Sequences::Listed { samples, bounds } => samples[bounds[index as usize]..bounds[index as usize + 1]].into(),
         }
@@ -153,6 +169,10 @@ fn fit(dataset: &Dataset, samples: &[Sample], layout: Layout, summary: &mut Summ
                 kept.extend(rows.map(|rows| Sample { rows, supervised, ..sample }));
             }
         }
+        let lacks = |worse| kept[before..].iter().all(|sample| sample.worse != worse);
+        if dataset.objective() == Objective::Dpo && (lacks(false) || lacks(true)) {
+            summary.lost += kept.drain(before..).map(|sample| sample.supervised).sum::<u64>();
+        }
         if kept.len() == before {
             summary.dropped += 1;
         } else if record.iter().any(|sample| sample.rows > layout.seq) {
@@ -160,6 +180,13 @@ fn fit(dataset: &Dataset, samples: &[Sample], layout: Layout, summary: &mut Summ
         }
     }
     Ok(kept)
+}
+
+/// As [`arrange`], with a sequence for each record.
+fn by_record(samples: Vec<Sample>) -> (Vec<Sample>, Vec<usize>) {
+    let mut bounds = vec![0];
+    records(&samples).for_each(|record| bounds.push(bounds[bounds.len() - 1] + record.len()));
+    (samples, bounds)
 }
 
 /// The samples in the order of their sequences, and where each sequence starts and the last one ends. Samples are

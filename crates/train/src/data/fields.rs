@@ -2,9 +2,11 @@
 
 use serde_json::{Map, Value};
 
+use super::Objective;
 use super::error::excerpt;
-use super::roles::{Meaning, Role, Schema, unknown};
+use super::roles::{Meaning, Role, Schema, has, unknown};
 
+#[derive(Clone)]
 pub struct Field {
     pub role: Role,
     /// As the file spells it.
@@ -13,6 +15,7 @@ pub struct Field {
 }
 
 /// Within a role, in the order of their use.
+#[derive(Clone)]
 pub struct Fields(pub Vec<Field>);
 
 /// What was found on the way.
@@ -24,6 +27,10 @@ pub struct Findings {
     pub columns: Vec<usize>,
     /// Why the record, or a part of it, is left out.
     pub omitted: Vec<Omission>,
+    /// The roles of its blank fields.
+    pub blank: Vec<Role>,
+    /// Set if the record shows that the data is for another objective than the one that it is being read for.
+    pub objective: Option<Objective>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,24 +39,30 @@ pub enum Omission {
     NoPrompt,
     Rejected,
     Reasoning,
+    SameAnswers,
 }
 
 impl Fields {
-    /// A field that is null or blank is absent, unless it is a label: some people mark only the records to keep.
+    /// A field that is null or blank is absent, unless its role [may be blank](Role::may_be_blank).
     pub fn new(record: Map<String, Value>, schema: Schema<'_>, findings: &mut Findings) -> Result<Self, String> {
         let names = || record.keys().map(String::as_str);
         if schema.fit(names()) == 0 {
             return Err(unknown(names()));
         }
         let (mut ranked, mut unanswered) = (Vec::new(), false);
-        for (meaning, (name, value)) in schema.meanings(names()).into_iter().zip(record) {
+        let meanings = schema.meanings(names());
+        // With no other answer, a "chosen" of true is the answer.
+        let is_pair = !has(&meanings, &[Role::Messages, Role::Completion, Role::Text, Role::Ids]);
+        for (meaning, (name, value)) in meanings.into_iter().zip(record) {
             findings.columns.extend(meaning.and_then(|meaning| meaning.column));
             match meaning {
                 Some(Meaning { role: Role::Completion, .. }) if is_blank(&value) => unanswered = true,
-                _ if is_blank(&value) && meaning.is_none_or(|meaning| meaning.role != Role::Label) => {}
+                _ if is_blank(&value) && meaning.is_none_or(|meaning| !meaning.role.may_be_blank()) => {
+                    findings.blank.extend(meaning.map(|meaning| meaning.role));
+                }
                 None | Some(Meaning { role: Role::Ignore, .. }) => findings.unused.push(name),
                 Some(Meaning { role, rank, .. }) => {
-                    ranked.push((rank, Field { role: refine(role, &value), name, value }))
+                    ranked.push((rank, Field { role: refine(role, &value, is_pair), name, value }))
                 }
             }
         }
@@ -85,10 +98,11 @@ impl Fields {
 }
 
 /// Some names stand for a text in one data set, and for a flag in another.
-fn refine(role: Role, value: &Value) -> Role {
+fn refine(role: Role, value: &Value, is_pair: bool) -> Role {
     match role {
+        Role::Chosen | Role::Rejected if is_pair => role,
         // A preference pair's answers may be "yes" and "no", or 0 and 1.
-        Role::Chosen if is_boolean(value) => Role::Label,
+        Role::Chosen if is_boolean(value) => Role::Keep,
         Role::Rejected if is_boolean(value) => Role::Skip,
         Role::Reasoning if flag(value).is_some() => Role::Thinking,
         _ => role,

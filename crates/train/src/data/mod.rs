@@ -16,6 +16,7 @@ mod kind;
 mod notes;
 mod order;
 mod parquet;
+mod preference;
 mod prompt;
 mod quoting;
 mod record;
@@ -45,11 +46,12 @@ pub use self::error::{Error, Result};
 pub use self::feed::{Feed, Layout};
 use self::kind::Kind;
 use self::notes::Notes;
+pub use self::preference::Objective;
 pub use self::report::{Preview, Profile, Span, Summary};
-pub(crate) use self::request::{READER, open};
+pub(crate) use self::request::{READER, open, open_alone};
 pub use self::roles::Column;
 use self::roles::Schema;
-use self::spool::{DIVISIBLE, Description, STARTS_RECORD, STARTS_SAMPLE, SUPERVISED};
+use self::spool::{DIVISIBLE, Description, STARTS_RECORD, STARTS_SAMPLE, SUPERVISED, WORSE};
 use self::tokens::Tokens;
 
 #[derive(Clone, Debug, Default)]
@@ -67,6 +69,10 @@ pub struct Options {
     pub horizon: Option<usize>,
     /// Whether this is held-out data, which takes the other splits of a folder.
     pub held_out: bool,
+    /// Whether held-out data comes with no training data, so that the flags must have an effect on it.
+    pub is_alone: bool,
+    /// `None` leaves it to the records.
+    pub objective: Option<Objective>,
     /// What a folder may hold that is not part of this data.
     pub excluded: Vec<PathBuf>,
     /// The fingerprint that the run to resume has.
@@ -83,12 +89,12 @@ impl Options {
     /// All that decides which tokens files of these kinds give. A run's start is part of it, so only that run, with
     /// whichever version, uses its spool.
     fn recipe(&self, kinds: &[Kind], checkpoint: &Checkpoint) -> Result<String> {
-        let Self { thinking, now, columns, system, horizon, .. } = self;
+        let Self { thinking, now, columns, system, horizon, objective, .. } = self;
         let vocab = checkpoint.graph.vocab();
         let settings = if self.format_1 {
             format!("{:?}", (format1::VERSION, kinds[0], vocab, thinking, now))
         } else {
-            format!("{:?}", (kinds, vocab, thinking, now, columns, system, horizon))
+            format!("{:?}", (kinds, vocab, thinking, now, columns, system, horizon, objective))
         };
         Ok(settings + &checkpoint.text_identity()?)
     }
@@ -135,6 +141,8 @@ struct Sample {
     /// From 1. Continuous text has none.
     record: Option<u64>,
     divisible: bool,
+    /// Whether it is of a rejected or undesirable answer.
+    worse: bool,
 }
 
 impl Dataset {
@@ -144,20 +152,29 @@ impl Dataset {
         let files = files::list(paths, options, &mut notes)?;
         let kinds = files.iter().map(|path| Kind::of(path, options)).collect::<Result<Vec<_>>>()?;
         let has_flags = !options.columns.is_empty() || options.system.is_some();
-        let content = if let ([Kind::Tokens(width)], false) = (&kinds[..], has_flags) {
+        let objective = options.objective.unwrap_or_default();
+        let content = if let ([Kind::Tokens(width)], false, Objective::Sft) = (&kinds[..], has_flags, objective) {
             let mut content = flat::open(&files[0], *width, vocab)?;
             content.description.left_out = notes.left_out();
             content
         } else {
             let sorted: Vec<_> = files.iter().cloned().zip(kinds.iter().copied()).collect();
-            let fill = |writer: &mut spool::Writer<'_>| tokenise::files(&sorted, checkpoint, options, notes, writer);
-            match &options.cache {
-                None => spool::temporary(fill)?,
-                Some(cache) => {
-                    let key = spool::key(&options.recipe(&kinds, checkpoint)?, files.iter().map(PathBuf::as_path))?;
-                    spool::cached(cache, key, options.stored.as_deref(), fill)?
+            let key = |_| spool::key(&options.recipe(&kinds, checkpoint)?, files.iter().map(PathBuf::as_path));
+            let key = options.cache.as_ref().map(key).transpose()?;
+            let read = |objective| {
+                let fill = |writer: &mut spool::Writer<'_>| {
+                    tokenise::files(&sorted, checkpoint, options, objective, notes.clone(), writer)
+                };
+                match options.cache.as_ref().zip(key) {
+                    None => spool::temporary(fill),
+                    Some((cache, key)) => spool::cached(cache, key, options.stored.as_deref(), fill),
                 }
-            }
+            };
+            // The first record of preferences starts the reading again.
+            read(objective).or_else(|error| match error.objective {
+                Some(other) if options.objective.is_none() => read(other),
+                _ => Err(error),
+            })?
         };
         let part = if kinds.iter().all(|kind| kind.is_continuous()) {
             Part::Continuous(0..content.tokens.len)
@@ -167,14 +184,22 @@ impl Dataset {
         let tokenizer = checkpoint.tokenizer().ok().cloned();
         let end_tokens = content.description.end_tokens.iter().copied().map(TokenId).collect();
         let dataset = Self { path: paths[0].clone(), content: content.into(), part, tokenizer, end_tokens, vocab };
-        let Profile { supervised, left_out, .. } = dataset.profile();
+        let Profile { supervised, left_out, objective, better, .. } = dataset.profile();
         if supervised == 0 {
             let reason =
                 if left_out.is_empty() { String::new() } else { format!(" without {}", left_out.join(", and ")) };
             let problem = format!("holds nothing to learn from{reason}; give a file with text, records or tokens");
             return Err(Error::file(&dataset.path, problem));
         }
+        if objective == Objective::Kto && better == 0 && !options.held_out {
+            let problem = "labels every answer as undesirable, and KTO needs both kinds; add some with a label of true";
+            return Err(Error::file(&dataset.path, problem));
+        }
         Ok(dataset)
+    }
+
+    pub fn objective(&self) -> Objective {
+        self.content.description.objective
     }
 
     /// Of all the tokens, and of which are supervised. How the files spell them changes nothing.
@@ -252,8 +277,8 @@ fn index(tokens: &Tokens) -> Result<Vec<Sample>> {
         for (start, &word) in (first..).zip(words) {
             if word & STARTS_SAMPLE != 0 {
                 record += u64::from(word & STARTS_RECORD != 0);
-                let divisible = word & DIVISIBLE != 0;
-                samples.push(Sample { start, rows: 0, supervised: 0, record: Some(record), divisible });
+                let (divisible, worse) = (word & DIVISIBLE != 0, word & WORSE != 0);
+                samples.push(Sample { start, rows: 0, supervised: 0, record: Some(record), divisible, worse });
             } else if let Some(sample) = samples.last_mut() {
                 sample.rows += 1;
                 sample.supervised += u64::from(word & SUPERVISED != 0);

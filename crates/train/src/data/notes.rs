@@ -10,7 +10,7 @@ use super::fields::Omission;
 /// Of names, and of files. A spool's trailer holds them, and has 64 kB.
 const MOST: usize = 40;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Notes {
     unused: BTreeSet<String>,
     /// How many records, and where the first is.
@@ -56,6 +56,7 @@ impl Notes {
                 Omission::NoAnswer => format!("the empty reply or text of {records}"),
                 Omission::NoPrompt => format!("{records} with no prompt"),
                 Omission::Rejected => format!("{records} marked as not to be learnt"),
+                Omission::SameAnswers => format!("{records} whose two answers are the same"),
                 Omission::Reasoning => format!("the reasoning of {records}, since thinking is off"),
             };
             format!("{what} (first at {first})")

@@ -6,8 +6,12 @@ use soliton_models::{Conversation, Message, Role as Speaker};
 use super::error::excerpt;
 use super::example::{self, Example, Shape};
 use super::fields::{Field, Fields, Findings, Omission, flag, has_lost_digits, is_blank, too_long, unquote};
+use super::preference::{self, Pair};
 use super::roles::{Role, Schema, key};
-use super::tidy;
+use super::{Objective, tidy};
+
+/// The roles that can say not to learn a record.
+const FLAGS: [Role; 3] = [Role::Label, Role::Keep, Role::Skip];
 
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
@@ -16,24 +20,68 @@ pub struct Reader<'a> {
     pub system: Option<&'a str>,
     pub vocab: usize,
     pub has_template: bool,
+    pub objective: Objective,
+    /// Whether other data has decided the objective. If that is SFT, an undesirable answer is only left out.
+    pub is_settled: bool,
 }
+
+/// What a record teaches. Each example comes with whether it is a worse answer, to be made less likely.
+pub type Lesson = (Shape, Vec<(Example, bool)>);
 
 impl Reader<'_> {
     /// `None` is a record that is left out, and `findings` then says why.
-    pub fn read(self, record: Map<String, Value>, findings: &mut Findings) -> Result<Option<(Shape, Example)>, String> {
+    pub fn read(self, record: Map<String, Value>, findings: &mut Findings) -> Result<Option<Lesson>, String> {
         let mut fields = Fields::new(record, self.schema, findings)?;
-        refuse_preferences(&fields)?;
+        preference::check_objective(&fields, self.objective, findings)?;
         for field in &mut fields.0 {
             tidy::field(field, &mut findings.unused)?;
         }
         // A cell may have held an empty list.
-        fields.0.retain(|field| field.role == Role::Label || !is_blank(&field.value));
-        let shape = match self.shape(&fields) {
-            Ok(shape) if is_wanted(shape, &mut fields)? => Ok(shape),
-            other => other.and(Err(Omission::Rejected)),
-        };
+        fields.0.retain(|field| field.role.may_be_blank() || !is_blank(&field.value));
+        if self.objective == Objective::Dpo {
+            return self.pair(fields, findings);
+        }
+        let shape = self.shape(&fields);
         let Ok(shape) = shape.map_err(|omission| findings.omitted.push(omission)) else { return Ok(None) };
+        let is_labelled = shape != Shape::Text && fields.has(Role::Label);
+        let worse = is_labelled && !says_yes(shape, &mut fields, &[Role::Label])?;
+        let wanted = says_yes(shape, &mut fields, &FLAGS)?;
+        let wanted = match self.objective {
+            Objective::Kto if wanted && !is_labelled => return Err(preference::UNLABELLED.into()),
+            Objective::Sft if wanted && worse && !self.is_settled => {
+                findings.objective = Some(Objective::Kto);
+                return Err("has an undesirable answer".into());
+            }
+            Objective::Sft => wanted && !worse,
+            _ => wanted,
+        };
+        if !wanted {
+            findings.omitted.push(Omission::Rejected);
+            return Ok(None);
+        }
+        Ok(self.example(shape, fields, findings)?.map(|example| (shape, vec![(example, worse)])))
+    }
 
+    fn pair(mut self, mut fields: Fields, findings: &mut Findings) -> Result<Option<Lesson>, String> {
+        let wanted = says_yes(Shape::Pair, &mut fields, &FLAGS)?;
+        let pair = if wanted { Pair::new(fields, findings)? } else { Err(Omission::Rejected) };
+        let Ok(pair) = pair.map_err(|omission| findings.omitted.push(omission)) else { return Ok(None) };
+        if pair.is_raw && self.system.is_some() {
+            return Err("has two texts and no prompt, so it has no place for --system; leave that out".into());
+        }
+        self.has_template &= !pair.is_raw;
+        let (shape, mut examples) = (exchange_shape(&pair.sides[0]), Vec::new());
+        for (fields, worse) in pair.sides.into_iter().zip([false, true]) {
+            let Some(example) = self.example(shape, fields, findings)? else { return Ok(None) };
+            examples.push((example, worse));
+        }
+        Ok(Some((Shape::Preference, examples)))
+    }
+
+    /// Accounts for all of `fields`.
+    fn example(self, shape: Shape, mut fields: Fields, findings: &mut Findings) -> Result<Option<Example>, String> {
+        let completion = fields.get(Role::Completion).filter(|_| shape != Shape::Messages);
+        let answer_turns = completion.map(|field| field.value.as_array().map_or(1, Vec::len));
         let mut example = Example::new(shape, &mut fields, self.vocab, self.has_template)?;
         for field in fields.0 {
             if !is_spare(&field, shape, &example) {
@@ -47,6 +95,9 @@ impl Reader<'_> {
                 if let Some(system) = system.filter(|_| conversation.messages[0].role != Speaker::System) {
                     example::open_with(system.into(), conversation, context);
                 }
+                if self.objective != Objective::Sft {
+                    preference::judge_only_the_answer(&conversation.messages, answer_turns, context);
+                }
                 if !has_reply_to_learn(conversation, context, findings) {
                     return Ok(None);
                 }
@@ -56,20 +107,16 @@ impl Reader<'_> {
             }
             _ => {}
         }
-        Ok(Some((shape, example)))
+        Ok(Some(example))
     }
 
     fn shape(self, fields: &Fields) -> Result<Shape, Omission> {
-        let has_prompt = fields.has(Role::Prompt) || fields.has(Role::Input);
+        // With no template, a completion alone is a text to learn.
+        let has_prompt = [Role::Prompt, Role::Input, Role::Text].into_iter().any(|role| fields.has(role));
         if fields.has(Role::Messages) {
             Ok(Shape::Messages)
         } else if fields.has(Role::Completion) {
-            match fields.get(Role::Prompt) {
-                Some(prompt) if key(&prompt.name) == "instruction" => Ok(Shape::Alpaca),
-                // With no template, a completion alone is a text to learn.
-                None if !has_prompt && self.has_template && !fields.has(Role::Text) => Err(Omission::NoPrompt),
-                _ => Ok(Shape::Pair),
-            }
+            if has_prompt || !self.has_template { Ok(exchange_shape(fields)) } else { Err(Omission::NoPrompt) }
         } else if fields.has(Role::Ids) {
             Ok(Shape::Ids)
         } else if fields.has(Role::Text) {
@@ -80,22 +127,9 @@ impl Reader<'_> {
     }
 }
 
-fn refuse_preferences(fields: &Fields) -> Result<(), String> {
-    let Some(found) = fields.get(Role::Rejected).or(fields.get(Role::Chosen)) else { return Ok(()) };
-    let remedy = match fields.get(Role::Chosen) {
-        Some(chosen) => {
-            // The chosen answer may come with the conversation that leads to it.
-            let has_question = tidy::holds_messages(&chosen.value) && chosen.value.to_string().contains("user");
-            let role = if has_question || !fields.has(Role::Prompt) && !fields.has(Role::Input) {
-                "messages"
-            } else {
-                "completion"
-            };
-            format!("to learn only the chosen answers, give --columns {role}={}", excerpt(&chosen.name))
-        }
-        None => format!("to learn only the other answer, give --columns ignore={}", excerpt(&found.name)),
-    };
-    Err(format!("has \"{}\", so it is preference data, which cannot be trained on; {remedy}", excerpt(&found.name)))
+fn exchange_shape(fields: &Fields) -> Shape {
+    let is_instruction = fields.get(Role::Prompt).is_some_and(|prompt| key(&prompt.name) == "instruction");
+    if is_instruction { Shape::Alpaca } else { Shape::Pair }
 }
 
 fn refuse_rounded_arguments(conversation: &Conversation) -> Result<(), String> {
@@ -109,10 +143,10 @@ fn refuse_rounded_arguments(conversation: &Conversation) -> Result<(), String> {
     Ok(())
 }
 
-/// Takes the record's flags, and says whether they let it be learnt.
-fn is_wanted(shape: Shape, fields: &mut Fields) -> Result<bool, String> {
+/// Takes the record's flags that have these roles, and says whether they are all in its favour.
+fn says_yes(shape: Shape, fields: &mut Fields, roles: &[Role]) -> Result<bool, String> {
     let mut wanted = true;
-    for (role, learnt_if) in [(Role::Label, true), (Role::Skip, false)] {
+    for &role in roles {
         for field in fields.take_all(role) {
             // Beside a text, a label is its class.
             let is_class = shape == Shape::Text && key(&field.name) == "label";
@@ -133,7 +167,7 @@ fn is_wanted(shape: Shape, fields: &mut Fields) -> Result<bool, String> {
                     excerpt(&field.value)
                 ));
             };
-            wanted &= on == learnt_if;
+            wanted &= on == (role != Role::Skip);
         }
     }
     Ok(wanted)

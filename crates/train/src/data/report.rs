@@ -6,15 +6,19 @@ use serde::Serialize;
 use soliton_models::Tokenizer;
 
 use super::spool::{self, Description, SUPERVISED};
-use super::{Dataset, Part, records};
+use super::{Dataset, Objective, Part, records};
 
 /// The data before it is cut. Lengths are a sample's rows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Profile {
     pub format: String,
+    pub objective: Objective,
     /// Plain text or flat tokens, which have no records, samples or lengths.
     pub continuous: bool,
     pub records: u64,
+    /// Of preferences, the records with a chosen or desirable answer, and those with a rejected or undesirable one.
+    pub better: u64,
+    pub worse: u64,
     pub samples: u64,
     pub tokens: u64,
     pub supervised: u64,
@@ -48,6 +52,9 @@ pub struct Summary {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Preview {
     pub record: Option<u64>,
+    /// Of preferences, whether its answer is the chosen or a desirable one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub better: Option<bool>,
     pub spans: Vec<Span>,
 }
 
@@ -62,6 +69,7 @@ impl Dataset {
         let Description { format, unused, left_out, .. } = &self.content.description;
         let described = Profile {
             format: format.clone(),
+            objective: self.objective(),
             unused: unused.clone(),
             left_out: left_out.clone(),
             ..Profile::default()
@@ -76,8 +84,13 @@ impl Dataset {
                 lengths.sort_unstable();
                 let quantile = |percent: usize| lengths[..(lengths.len() * percent).div_ceil(100)].last().copied();
                 let [median, p90, p99, longest] = [50, 90, 99, 100].map(|percent| quantile(percent).unwrap_or(0));
+                let judged =
+                    || records(samples).filter(|record| self.objective() != Objective::Sft && record[0].rows > 0);
+                let count = |worse| judged().filter(|record| record.iter().any(|sample| sample.worse == worse)).count();
                 Profile {
                     records: records(samples).count() as u64,
+                    better: count(false) as u64,
+                    worse: count(true) as u64,
                     samples: lengths.len() as u64,
                     tokens: lengths.iter().map(|&rows| rows as u64 + 1).sum(),
                     supervised: samples.iter().map(|sample| sample.supervised).sum(),
@@ -93,7 +106,7 @@ impl Dataset {
 }
 
 impl Preview {
-    pub(super) fn new(record: Option<u64>, words: &[u32], tokenizer: Option<&Tokenizer>) -> Self {
+    pub(super) fn new(record: Option<u64>, better: Option<bool>, words: &[u32], tokenizer: Option<&Tokenizer>) -> Self {
         let spell = |&word: &u32| match tokenizer {
             Some(tokenizer) => tokenizer.spelt_out(spool::token(word)),
             None => format!("{} ", spool::token(word).0).into_bytes(),
@@ -102,7 +115,7 @@ impl Preview {
             text: String::from_utf8_lossy(&run.iter().flat_map(spell).collect::<Vec<_>>()).into(),
             supervised: run[0] & SUPERVISED != 0,
         };
-        Self { record, spans: words.chunk_by(|a, b| (a ^ b) & SUPERVISED == 0).map(span).collect() }
+        Self { record, better, spans: words.chunk_by(|a, b| (a ^ b) & SUPERVISED == 0).map(span).collect() }
     }
 }
 
@@ -133,8 +146,9 @@ impl Display for Preview {
             Some(record) => write!(f, "record {record}")?,
             None => write!(f, "window")?,
         }
+        let mark = self.better.map_or("learnt", |better| if better { "better" } else { " worse" });
         for Span { text, supervised } in &self.spans {
-            write!(f, "\n  {} | ", if *supervised { "learnt" } else { " given" })?;
+            write!(f, "\n  {} | ", if *supervised { mark } else { " given" })?;
             let count = text.chars().count();
             for (index, character) in text.chars().enumerate() {
                 if index == EDGE && count > 2 * EDGE {

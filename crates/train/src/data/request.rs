@@ -14,6 +14,28 @@ pub const READER: u32 = 1;
 /// The default of `--seq` comes from the data, and is never more than this.
 const LONGEST_DEFAULT_SEQ: usize = 4096;
 
+fn options(request: &Request, now: i64) -> Options {
+    Options {
+        thinking: request.choices.think,
+        now,
+        columns: request.columns.clone(),
+        system: request.system.clone(),
+        horizon: Some(request.choices.seq.unwrap_or(0).max(LONGEST_DEFAULT_SEQ)),
+        ..Options::default()
+    }
+}
+
+/// The data to measure with no training: what `--eval-split` would hold out of it, or else what `--eval-data` would read.
+pub fn open_alone(request: &Request, model: &Checkpoint, now: i64) -> Result<Dataset> {
+    let split = request.choices.eval_split;
+    let options = Options { held_out: split.is_none(), is_alone: true, ..options(request, now) };
+    let data = Dataset::open(&request.data, model, &options)?;
+    match split {
+        Some(fraction) => Ok(data.split(fraction)?.1),
+        None => Ok(data),
+    }
+}
+
 /// The data to train on, and any that `--eval-data` holds out. `cache` keeps their tokens, and `now` is the run's start.
 pub fn open(
     request: &Request,
@@ -22,19 +44,12 @@ pub fn open(
     now: i64,
     stored: Option<&Inputs>,
 ) -> Result<(Dataset, Option<Dataset>)> {
-    let mut options = Options {
-        thinking: request.choices.think,
-        now,
-        columns: request.columns.clone(),
-        system: request.system.clone(),
-        horizon: Some(request.choices.seq.unwrap_or(0).max(LONGEST_DEFAULT_SEQ)),
-        ..Options::default()
-    };
-    let (mut data, mut eval_data) = (&request.data[..], &request.eval_data[..]);
+    let mut options = options(request, now);
+    let (mut paths, mut eval_data) = (&request.data[..], &request.eval_data[..]);
     // With the flags that the first release lacked, the command is not that of its run, and only the tokens can tell.
     if stored.is_some_and(|stored| stored.reader == 0) && request.columns.is_empty() && request.system.is_none() {
         (options.format_1, options.horizon) = (true, None);
-        for paths in [&mut data, &mut eval_data].into_iter().filter(|paths| paths.len() > 1) {
+        for paths in [&mut paths, &mut eval_data].into_iter().filter(|paths| paths.len() > 1) {
             *paths = &paths[paths.len() - 1..];
             tracing::warn!(
                 "this run began when only the last file was read, so it goes on with {}",
@@ -49,14 +64,15 @@ pub fn open(
         stored: stored.map(|stored| stored.data.clone()),
         ..options.clone()
     };
+    let data = Dataset::open(paths, model, &training)?;
     let held_out = Options {
         cache: cache.map(|cache| cache.join("held-out")),
-        excluded: [data, std::slice::from_ref(&request.out)].concat(),
+        excluded: [paths, std::slice::from_ref(&request.out)].concat(),
         stored: stored.and_then(|stored| stored.eval_data.clone()),
         held_out: true,
+        objective: Some(data.objective()),
         ..options
     };
-    let data = Dataset::open(data, model, &training)?;
     let held_out = (!eval_data.is_empty()).then(|| Dataset::open(eval_data, model, &held_out)).transpose()?;
     // The run's overview tells only of the training data.
     if let Some(Profile { unused, left_out, .. }) = held_out.as_ref().map(Dataset::profile) {

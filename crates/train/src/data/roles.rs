@@ -24,8 +24,10 @@ pub enum Role {
     AttentionMask,
     /// A zero leaves a token unsupervised.
     LossMask,
-    /// False says not to learn the record.
+    /// Whether the answer is a desirable one, for KTO.
     Label,
+    /// False says not to learn the record.
+    Keep,
     /// True says so.
     Skip,
     /// The two answers of a preference pair.
@@ -40,7 +42,7 @@ pub enum Role {
 }
 
 /// What `--columns` calls them.
-const ROLES: [(&str, Role); 11] = [
+const ROLES: [(&str, Role); 14] = [
     ("messages", Role::Messages),
     ("prompt", Role::Prompt),
     ("input", Role::Input),
@@ -50,12 +52,15 @@ const ROLES: [(&str, Role); 11] = [
     ("reasoning", Role::Reasoning),
     ("tools", Role::Tools),
     ("history", Role::History),
+    ("chosen", Role::Chosen),
+    ("rejected", Role::Rejected),
     ("label", Role::Label),
+    ("keep", Role::Keep),
     ("ignore", Role::Ignore),
 ];
 
 /// Each role's usual names, as [`key`] writes them. Of two fields that have one role, the earlier here is used first.
-const NAMES: [(Role, &[&str]); 21] = [
+const NAMES: [(Role, &[&str]); 22] = [
     (Role::Messages, &["messages", "conversations", "conversation"]),
     (Role::Prompt, &["instruction", "prompt", "question", "query", "problem", "instructions", "prompts", "questions"]),
     (Role::Input, &["input", "inputs", "context", "contexts", "passage", "inputtext", "document"]),
@@ -91,12 +96,11 @@ const NAMES: [(Role, &[&str]); 21] = [
     (Role::IdLabels, &["labels"]),
     (Role::AttentionMask, &["attentionmask"]),
     (Role::LossMask, &["completionmask", "assistantmasks", "assistantmask", "lossmask"]),
+    (Role::Label, &["label", "ktotag", "desirable"]),
     (
-        Role::Label,
+        Role::Keep,
         &[
-            "label",
             "weight",
-            "ktotag",
             "train",
             "training",
             "trainable",
@@ -107,7 +111,6 @@ const NAMES: [(Role, &[&str]); 21] = [
             "iscorrect",
             "accepted",
             "approved",
-            "desirable",
             "isvalid",
             "isgood",
             "usefortraining",
@@ -218,21 +221,26 @@ impl Schema<'_> {
 }
 
 impl Role {
+    /// Whether a blank field still counts: some people mark only the records to keep.
+    pub fn may_be_blank(self) -> bool {
+        matches!(self, Self::Label | Self::Keep)
+    }
+
     /// Whether naming a field for this role says that fields which are usually `other` are not wanted.
     fn displaces(self, other: Self) -> bool {
         use Role::*;
         match self {
-            Text => !matches!(other, Label | Skip),
+            Text => !matches!(other, Label | Keep | Skip),
             Messages => matches!(other, Messages | Prompt | Completion | Text | Ids | Chosen | Rejected),
             Completion => matches!(other, Completion | Messages | Ids | Chosen | Rejected),
             Prompt => matches!(other, Prompt | Messages | Ids),
-            Input | Label => false,
+            Input | Label | Keep => false,
             _ => self == other,
         }
     }
 }
 
-fn has(meanings: &[Option<Meaning>], roles: &[Role]) -> bool {
+pub fn has(meanings: &[Option<Meaning>], roles: &[Role]) -> bool {
     meanings.iter().flatten().any(|meaning| roles.contains(&meaning.role))
 }
 

@@ -11,7 +11,7 @@ use soliton_graph::TokenId;
 use twox_hash::XxHash3_128;
 
 use super::tokens::Tokens;
-use super::{Content, Error, Result};
+use super::{Content, Error, Objective, Result};
 
 /// A word's flags. Continuous text has none.
 pub const SUPERVISED: u32 = 1 << 31;
@@ -19,9 +19,11 @@ pub const STARTS_SAMPLE: u32 = 1 << 30;
 pub const STARTS_RECORD: u32 = 1 << 29;
 /// On the first word of a sample that makes sense from any point on.
 pub const DIVISIBLE: u32 = 1 << 28;
+/// On the first word of a rejected or undesirable answer's sample.
+pub const WORSE: u32 = 1 << 27;
 
 pub fn token(word: u32) -> TokenId {
-    TokenId(word & (DIVISIBLE - 1))
+    TokenId(word & (WORSE - 1))
 }
 
 pub fn supervised(words: &[u32]) -> u64 {
@@ -33,6 +35,7 @@ pub fn supervised(words: &[u32]) -> u64 {
 #[serde(default)]
 pub struct Description {
     pub format: String,
+    pub objective: Objective,
     pub end_tokens: Vec<u32>,
     pub unused: Vec<String>,
     pub left_out: Vec<String>,

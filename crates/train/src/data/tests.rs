@@ -6,6 +6,7 @@ mod fields;
 mod files;
 mod folders;
 mod long;
+mod preferences;
 mod steps;
 mod tables;
 

@@ -9,8 +9,8 @@ use super::roles::{Role, key, usual};
 /// `unused` gets the names of the fields of messages that nothing is learnt from.
 pub fn field(field: &mut Field, unused: &mut Vec<String>) -> Result<(), String> {
     match field.role {
-        Role::Prompt | Role::Completion if !holds_messages(&field.value) => {}
-        Role::Messages | Role::History | Role::Prompt | Role::Completion => {
+        Role::Prompt | Role::Completion | Role::Chosen | Role::Rejected if !holds_messages(&field.value) => {}
+        Role::Messages | Role::History | Role::Prompt | Role::Completion | Role::Chosen | Role::Rejected => {
             list(&mut field.value);
             let Some(items) = field.value.as_array_mut() else { return Err(field.wrong("a list, written as JSON")) };
             for (index, item) in items.iter_mut().enumerate() {
@@ -43,7 +43,7 @@ pub fn field(field: &mut Field, unused: &mut Vec<String>) -> Result<(), String> 
 pub fn holds_messages(value: &Value) -> bool {
     match value {
         Value::Array(_) => true,
-        Value::Object(fields) => fields.contains_key("role"),
+        Value::Object(fields) => fields.contains_key("role") || fields.contains_key("from"),
         Value::String(text) => {
             let start: String = text.chars().filter(|character| !character.is_whitespace()).take(16).collect();
             let first = start.strip_prefix("[{").unwrap_or_default().split(['"', '\'']).nth(1);
@@ -81,7 +81,7 @@ fn message(fields: &mut Map<String, Value>) -> Result<Vec<String>, String> {
         let key = key(&name);
         let shown = excerpt(&name);
         // On a record, "loss" is more often a measurement.
-        let role = if key == "loss" { Some(Role::Label) } else { usual(&key).map(|(role, _)| role) };
+        let role = if key == "loss" { Some(Role::Keep) } else { usual(&key).map(|(role, _)| role) };
         let known = match (key.as_str(), role) {
             _ if is_blank(&value) && !matches!(key.as_str(), "content" | "value") => continue,
             ("role" | "from" | "speaker", _) => "role",
@@ -92,7 +92,7 @@ fn message(fields: &mut Map<String, Value>) -> Result<Vec<String>, String> {
                 "tool_calls"
             }
             (_, Some(Role::Reasoning)) if value.is_string() => "reasoning_content",
-            (_, Some(role @ (Role::Label | Role::LossMask | Role::Skip | Role::Rejected))) => {
+            (_, Some(role @ (Role::Label | Role::Keep | Role::LossMask | Role::Skip | Role::Rejected))) => {
                 let on =
                     flag(&value).ok_or_else(|| format!("\"{shown}\" is {}, but must be 0 or 1", excerpt(&value)))?;
                 if on == matches!(role, Role::Skip | Role::Rejected) {

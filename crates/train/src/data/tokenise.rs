@@ -10,11 +10,12 @@ use soliton_models::{Checkpoint, Placement};
 use super::encode::Encoder;
 use super::error::{Location, excerpt};
 use super::example::Shape;
+use super::fields::Findings;
 use super::kind::Kind;
 use super::notes::{Notes, Sink};
 use super::roles::Role;
 use super::spool::{self, DIVISIBLE, Description, STARTS_RECORD, STARTS_SAMPLE, SUPERVISED, Writer};
-use super::{Error, Options, Result, delimited, flat, json, parquet, text, xlsx};
+use super::{Error, Objective, Options, Result, delimited, flat, json, parquet, text, xlsx};
 
 /// How many records, and pieces of text, each thread gets at a time.
 const RECORDS: usize = 64;
@@ -27,14 +28,21 @@ pub fn files(
     files: &[(PathBuf, Kind)],
     checkpoint: &Checkpoint,
     options: &Options,
+    objective: Objective,
     notes: Notes,
     writer: &mut Writer<'_>,
 ) -> Result<Description> {
     let continuous = files.iter().all(|(_, kind)| kind.is_continuous());
-    let encoder = (!continuous).then(|| Encoder::new(checkpoint, options));
+    let encoder = (!continuous).then(|| Encoder::new(checkpoint, options, objective));
     let mut found = Found { notes, ..Found::default() };
     for (index, (path, kind)) in files.iter().enumerate() {
         let Some(encoder) = encoder.as_ref().filter(|_| !kind.is_continuous()) else {
+            if objective != Objective::Sft {
+                return Err(Error::file(
+                    path,
+                    format!("has no records, and {objective} needs them; give another file"),
+                ));
+            }
             let is_last = index + 1 == files.len();
             document(path, *kind, checkpoint, Document { writer, is_record: !continuous, last: None }, is_last)?;
             continue;
@@ -51,7 +59,7 @@ pub fn files(
         sink.flush().and(outcome)?;
     }
     found.check_flags(&files[0].0, options)?;
-    Ok(found.into_notes(files))
+    Ok(Description { objective, ..found.into_notes(files) })
 }
 
 #[derive(Default)]
@@ -66,7 +74,7 @@ struct Found {
 impl Found {
     /// Refuses a flag that had no effect. Held-out data may have other names and shapes.
     fn check_flags(&self, path: &Path, options: &Options) -> Result<()> {
-        if options.held_out {
+        if options.held_out && !options.is_alone {
             return Ok(());
         }
         let mut columns = options.columns.iter().enumerate().filter(|(_, column)| column.role != Role::Ignore);
@@ -96,7 +104,13 @@ impl Found {
             format = format!("{} files of {format}", files.len());
         }
         let (unused, left_out) = (self.notes.unused_fields(), self.notes.left_out());
-        Description { format, end_tokens: self.end_tokens.into_iter().collect(), unused, left_out }
+        Description {
+            format,
+            end_tokens: self.end_tokens.into_iter().collect(),
+            unused,
+            left_out,
+            ..Description::default()
+        }
     }
 }
 
@@ -127,16 +141,19 @@ impl Records<'_, '_> {
     fn flush(&mut self) -> Result<()> {
         self.bytes = 0;
         let encoder = self.encoder;
-        let encoded: Vec<_> =
-            self.waiting.par_drain(..).map(|(place, record)| (place, encoder.encode(record))).collect();
-        for (place, encoded) in encoded {
-            let encoded = encoded.map_err(|problem| Error::at(self.path, &place, problem))?;
+        let encode = |(place, record)| {
+            let mut findings = Findings::default();
+            (place, encoder.encode(record, &mut findings), findings)
+        };
+        for (place, encoded, findings) in self.waiting.par_drain(..).map(encode).collect::<Vec<_>>() {
+            let refuse = |problem| Error::at(self.path, &place, problem).calling_for(findings.objective);
+            let encoded = encoded.map_err(refuse)?;
             let Found { notes, shapes, end_tokens, columns } = self.found;
             shapes.extend(encoded.shape);
             end_tokens.extend(encoded.end_tokens.iter().map(|token| token.0));
-            columns.extend(encoded.findings.columns);
-            encoded.findings.unused.iter().for_each(|name| notes.unused(name));
-            encoded.findings.omitted.iter().for_each(|&omission| notes.omit(omission, self.path, &place));
+            columns.extend(findings.columns);
+            findings.unused.iter().for_each(|name| notes.unused(name));
+            findings.omitted.iter().for_each(|&omission| notes.omit(omission, self.path, &place));
             encoded.samples.iter().try_for_each(|words| self.writer.push(words))?;
         }
         Ok(())

@@ -7,9 +7,10 @@ use soliton_models::Checkpoint;
 use soliton_plan::train::Trainer;
 
 use super::Order;
+use crate::reference::Reference;
 use crate::settings::Record;
 use crate::setup::Parts;
-use crate::step::{Work, held_out_loss};
+use crate::step::Scorer;
 use crate::{Error, Request, Result, Setup};
 
 /// Takes part in the run that rank 0 leads, until it is dismissed. `stop_requested` says whether a signal has come.
@@ -28,26 +29,31 @@ pub fn follow(
     let stored = Some(&Record { device: trainer.name(), ..state.run });
     let setup = Setup::new(Parts { request, model, trainer: &*trainer, resident: 0, folder: None, stored })?;
     let mut learner = trainer.start(setup.fitted.plan.clone(), &*setup.model.weights)?;
+    let Some(reference) = Reference::of_run(&setup, group, &mut *learner, state.step, None, stop_requested)? else {
+        // Rank 0 is stopping, and ends the job.
+        group.next_order();
+        return Ok(());
+    };
     setup.model.weights.check_files()?;
     group.pass_arenas(&setup.fitted.plan, &mut *learner)?;
 
     let (setup, learner, first) = (&setup, &mut *learner, state.step + 1);
-    let (settings, rows) = (&setup.record.settings, setup.record.shape.micro_rows);
+    let (settings, scorer) = (&setup.record.settings, Scorer::of_run(setup, group, &reference));
     thread::scope(|scope| {
         let (sender, ready) = sync_channel(1);
-        let prepare = move |step| (step, Work::new(&setup.feed, step, settings, rows, group));
+        let prepare = move |step| (step, scorer.work(&setup.feed, step));
         scope.spawn(move || (first..=setup.steps()).map(prepare).try_for_each(|work| sender.send(work).ok()));
         loop {
             let outcome = match group.next_order() {
                 Order::Step => {
                     let (step, work) = ready.recv().expect("rank 0 orders no step past the last");
-                    let norm = work?.differentiate(learner, step, group).map(|(_, norm)| norm);
+                    let norm = scorer.differentiate(learner, &work?, step).map(|(_, norm)| norm);
                     setup.check_frozen_weights(request)?;
                     norm.and_then(|norm| Ok(learner.update(&settings.adamw(step, norm))?))
                 }
                 Order::HeldOut => {
                     let feed = setup.held_out.as_ref().expect("every rank has the same held-out data");
-                    held_out_loss(learner, feed, rows, first, group).map(drop)
+                    scorer.held_out(learner, feed, first).map(drop)
                 }
                 Order::Report => {
                     group.any(stop_requested());

@@ -77,6 +77,20 @@ impl ProcessGroup {
         self.gather(value.to_bits()).into_iter().map(f64::from_bits).sum()
     }
 
+    /// Every rank's [share](Self::share) of `len` values, end to end.
+    pub(crate) fn join(&self, share: &[f32], len: usize) -> Vec<f32> {
+        let mut all = vec![0.0; len];
+        all[self.share(len)].copy_from_slice(share);
+        self.ranks.iter().for_each(|ranks| ranks.sum(&mut all, &mut || false));
+        all
+    }
+
+    /// Gives every rank the bytes that rank 0 has.
+    pub(crate) fn pass_bytes(&self, bytes: &mut Vec<u8>) {
+        bytes.resize(self.gather(bytes.len() as u64)[0] as usize, 0);
+        self.ranks.iter().for_each(|ranks| bytes.chunks_mut(PIECE).for_each(|piece| ranks.broadcast(piece)));
+    }
+
     pub(crate) fn order(&self, order: Order) {
         self.gather(order as u64);
     }
@@ -91,7 +105,7 @@ impl ProcessGroup {
         self.any(here)
     }
 
-    fn any(&self, here: bool) -> bool {
+    pub(crate) fn any(&self, here: bool) -> bool {
         self.gather(here.into()).contains(&1)
     }
 
@@ -128,8 +142,7 @@ impl ProcessGroup {
             return Err(Error::Refused(problem.into()));
         }
         let mut text = serde_json::to_vec(&state).expect("a state is JSON");
-        text.resize(self.gather(text.len() as u64)[0] as usize, 0);
-        self.ranks.iter().for_each(|ranks| ranks.broadcast(&mut text));
+        self.pass_bytes(&mut text);
         serde_json::from_slice(&text).map_err(|error| {
             Error::Refused(format!("cannot read rank 0's settings ({error}); run the same build on every rank"))
         })

@@ -1,5 +1,7 @@
 //! The output layer and the cross-entropy, on the rows that have a label.
 
+use std::ops::Range;
+
 use soliton_plan::train::{Loss, Pass};
 use soliton_plan::{Element, Error};
 
@@ -17,7 +19,7 @@ fn word(list: u64, index: usize) -> u64 {
 impl Run<'_> {
     /// Leaves each labelled row's loss in the program's `losses`.
     pub fn loss(&mut self, pass: Pass, loss: &Loss) -> Result<(), Error> {
-        let (program, width, (labels, labelled)) = (self.program, padded(loss.x.value.width), self.inputs.labels);
+        let (program, width, (_, labelled)) = (self.program, padded(loss.x.value.width), self.inputs.labels);
         let (kernels, most, vocab) = (&program.kernels, program.plan.target.loss_rows, program.plan.graph.vocab());
         let gathered = Matrix { address: program.work.address(), pitch: width as u64 };
         let sums = Matrix { address: gathered.address + (most * width * Element::Bf16.bytes()) as u64, ..gathered };
@@ -29,16 +31,7 @@ impl Run<'_> {
             self.launch(&kernels.gather, extent.blocks(), &gather)?;
             self.apply(loss.weight, x, logits, WRITE)?;
             self.add_token_logits(loss.weight, x, logits)?;
-            let cross_entropy = CrossEntropy {
-                logits: logits.matrix,
-                labels: word(labels, first),
-                losses: word(program.losses.address(), first),
-                vocab: vocab as u32,
-                learns: (pass == Pass::Backward).into(),
-                scale: self.scale,
-                unused: 0.0,
-            };
-            self.launch(&kernels.cross_entropy, count, &cross_entropy)?;
+            self.cross_entropy(pass, logits.matrix, first..first + count)?;
             if pass == Pass::Backward {
                 let x_gradient = Slab { matrix: sums, element: Element::F32, ..x };
                 self.apply_back(loss.weight, x, logits, Some(x_gradient), false)?;
@@ -53,6 +46,27 @@ impl Run<'_> {
         let (rows, extent) = (word(self.inputs.order, labelled), Extent::new(self.rows - labelled, width));
         let zeros = Move { from: Matrix::default(), to: self.gradient(loss.x), rows, extent };
         self.launch(&kernels.scatter, extent.blocks(), &zeros)
+    }
+
+    /// `logits` are those of this range of the labelled rows. Each run of rows with one weight is a launch.
+    fn cross_entropy(&mut self, pass: Pass, mut logits: Matrix, labelled: Range<usize>) -> Result<(), Error> {
+        let (program, mut first) = (self.program, labelled.start);
+        let runs: Vec<_> = self.inputs.weights[labelled].chunk_by(f32::eq).map(|run| (run[0], run.len())).collect();
+        for (weight, count) in runs {
+            let cross_entropy = CrossEntropy {
+                logits,
+                labels: word(self.inputs.labels.0, first),
+                losses: word(program.losses.address(), first),
+                vocab: program.plan.graph.vocab() as u32,
+                learns: (pass == Pass::Backward).into(),
+                scale: self.scale * weight,
+                unused: 0.0,
+            };
+            self.launch(&program.kernels.cross_entropy, count, &cross_entropy)?;
+            logits.address += logits.pitch * (count * Element::Bf16.bytes()) as u64;
+            first += count;
+        }
+        Ok(())
     }
 
     /// The last row's logits. They stay f32, in the room of two rows.

@@ -10,6 +10,7 @@ mod completions;
 mod convert;
 mod doctor;
 mod embed;
+mod eval;
 mod examples;
 mod flags;
 mod input;
@@ -58,6 +59,8 @@ enum Command {
     Bench(bench::Args),
     /// Tune a model, or train one from scratch; the same command again resumes
     Train(Box<train::Args>),
+    /// Measure the loss that training would give on some data
+    Eval(eval::Args),
     /// Write a model as a GGUF file or a safetensors folder
     Convert(convert::Args),
     #[cfg(feature = "hub")]
@@ -82,6 +85,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::main(&args, json),
         Command::Bench(args) => bench::main(&args, json),
         Command::Train(args) => train::main(&args, json),
+        Command::Eval(args) => eval::main(&args, json),
         Command::Convert(args) => convert::main(&args, json),
         #[cfg(feature = "hub")]
         Command::Cache(command) => cache::main(&command, json),

@@ -33,10 +33,10 @@ fn each_file_teaches_all_that_it_holds() {
 
 #[test]
 fn a_rejected_or_empty_answer_is_dropped_and_counted() {
-    let bench = Bench::terse();
-    for (name, reason) in
-        [("rejected-answer.jsonl", "marked as not to be learnt"), ("empty-answer.jsonl", "empty reply")]
-    {
+    for (bench, name, reason) in [
+        (Bench::terse().columns("keep=label"), "rejected-answer.jsonl", "marked as not to be learnt"),
+        (Bench::terse(), "empty-answer.jsonl", "empty reply"),
+    ] {
         assert_refused(case(&bench, name), &["nothing to learn", "1 record", reason, "line 1"]);
         let paths = [name, "wrapped.json"].map(|name| fixture("data/cases").join(name));
         let dataset = Dataset::open(&paths, &bench.checkpoint, &bench.options).unwrap();

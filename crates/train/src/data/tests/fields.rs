@@ -98,18 +98,17 @@ fn an_answer_that_is_marked_as_bad_is_never_learnt() {
     let (bench, good) = (Bench::terse(), json!({"prompt": "q", "completion": "a", "label": true}));
     let chat = |reply: Value| json!({"messages": [message("user", "Q"), reply]});
     for bad in [
-        with(json!({"label": false})),
-        with(json!({"Label": "FALSE"})),
-        with(json!({"label": 0})),
+        with(json!({"keep": false})),
+        with(json!({"Keep": "FALSE"})),
+        with(json!({"keep": 0})),
         with(json!({"weight": 0.0})),
-        with(json!({"kto_tag": false})),
         with(json!({"is_correct": "no"})),
         with(json!({"use_for_training": false})),
         with(json!({"skip": true})),
         with(json!({"rejected": true})),
-        json!({"prompt": [message("user", "Q")], "completion": [message("assistant", "A")], "label": false}),
-        json!({"messages": [message("user", "Q"), message("assistant", "A")], "label": false}),
-        json!({"input_ids": [5, 6], "label": false}),
+        json!({"prompt": [message("user", "Q")], "completion": [message("assistant", "A")], "keep": false}),
+        json!({"messages": [message("user", "Q"), message("assistant", "A")], "keep": false}),
+        json!({"input_ids": [5, 6], "keep": false}),
         chat(json!({"role": "assistant", "content": "A", "Weight": "0"})),
         chat(json!({"role": "assistant", "content": "A", "train": false})),
         chat(json!({"role": "assistant", "content": "A", "loss": false})),
@@ -154,13 +153,12 @@ fn a_reply_of_no_weight_is_not_learnt_by_being_merged_with_another() {
 }
 
 #[test]
-fn preference_pairs_are_refused_with_the_flag_that_learns_the_chosen_answer() {
+fn the_chosen_answers_of_pairs_can_be_learnt_alone() {
     let chat = |reply| json!([message("user", "Q"), message("assistant", reply)]);
     for (record, advice) in [
         (json!({"prompt": "Q", "chosen": "A", "rejected": "B"}), "completion=chosen"),
         (json!({"prompt": "Q", "chosen": chat("A"), "rejected": chat("B"), "messages": chat("B")}), "messages=chosen"),
     ] {
-        assert_refused(Bench::terse().try_record(record.clone()), &["preference", advice]);
         assert_eq!(Bench::terse().columns(advice).marked(record), [taught("Q", "A")]);
     }
 }

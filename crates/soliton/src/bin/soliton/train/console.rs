@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use soliton_train::{Host, Metrics, Progress, Restarts, Sample, Setup};
+use soliton_train::{Host, Metrics, Progress, Restarts, Rewards, Sample, Setup};
 
 use super::dashboard::Dashboard;
 use crate::output::size;
@@ -23,6 +23,20 @@ pub struct Console {
 
 pub fn overview(setup: &Setup) -> impl Iterator<Item = String> {
     setup.overview().into_iter().map(|(heading, text)| format!("{:<10}{text}", format!("{heading}:")))
+}
+
+/// To follow a loss. It is empty unless that is of preferences.
+pub fn describe_rewards(margin: Option<f64>, accuracy: Option<f64>) -> String {
+    let margin = margin.map(|margin| format!("margin {margin:.2}, ")).unwrap_or_default();
+    accuracy.map(|accuracy| format!(" ({margin}accuracy {:.0}%)", 100.0 * accuracy)).unwrap_or_default()
+}
+
+/// Those of the step, and of the held-out data.
+pub fn both_rewards(rewards: Rewards) -> [String; 2] {
+    [
+        describe_rewards(rewards.reward_margin, rewards.reward_accuracy),
+        describe_rewards(rewards.eval_reward_margin, rewards.eval_reward_accuracy),
+    ]
 }
 
 impl Console {
@@ -54,16 +68,17 @@ impl Host for Console {
     }
 
     fn stepped(&mut self, progress: &Progress<'_>) {
-        let &Metrics { step, loss, lr, grad_norm, tok_s, eval_loss, .. } = progress.metrics;
+        let &Metrics { step, loss, lr, grad_norm, tok_s, eval_loss, rewards, .. } = progress.metrics;
         self.finished = step == progress.steps;
         if let Some(dashboard) = &mut self.dashboard {
             dashboard.stepped(progress);
         } else if self.finished || eval_loss.is_some() || Instant::now() >= self.next_line {
             self.next_line = Instant::now() + INTERVAL;
+            let [trained, held] = both_rewards(rewards);
             tracing::info!(
-                "step {step}/{}  loss {loss:.4}{}  lr {lr:.2e}  gradient {grad_norm:.2}  {tok_s:.0} tokens/s  {}  {} left",
+                "step {step}/{}  loss {loss:.4}{trained}{}  lr {lr:.2e}  gradient {grad_norm:.2}  {tok_s:.0} tokens/s  {}  {} left",
                 progress.steps,
-                eval_loss.map(|loss| format!("  held out {loss:.4}")).unwrap_or_default(),
+                eval_loss.map(|loss| format!("  held out {loss:.4}{held}")).unwrap_or_default(),
                 size(progress.memory),
                 humantime::format_duration(progress.time_left)
             );

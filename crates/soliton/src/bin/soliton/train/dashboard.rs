@@ -15,6 +15,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Axis, Block, Chart, Dataset, GraphType, LineGauge, Paragraph, Widget, Wrap};
 use soliton_train::{Metrics, Point, Progress, Sample};
 
+use super::console::both_rewards;
 use crate::output::{printable, size};
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -40,6 +41,7 @@ struct View {
     /// Training and held-out losses, by step.
     curves: [Vec<(f64, f64)>; 2],
     held_out: Option<Point>,
+    held_out_rewards: String,
     memory: u64,
     time_left: Duration,
     saved: Option<u64>,
@@ -58,6 +60,9 @@ impl Dashboard {
         let view = &mut self.view;
         (view.metrics, view.steps, view.memory, view.time_left) = (*metrics, steps, memory, time_left);
         view.held_out = curves.held_out.last().copied();
+        if metrics.eval_loss.is_some() {
+            [_, view.held_out_rewards] = both_rewards(metrics.rewards);
+        }
         if Instant::now() >= self.next || metrics.step == steps {
             view.curves = curves.thinned(2 * usize::from(MOST.1));
             self.draw(true);
@@ -126,7 +131,8 @@ impl View {
     fn render(&self, buffer: &mut Buffer) {
         let heights = [Constraint::Length(1), Constraint::Length(2), Constraint::Fill(1), Constraint::Length(5)];
         let [gauge, figures, chart, sample] = Layout::vertical(heights).areas(buffer.area);
-        let Metrics { step, loss, lr, grad_norm, tok_s, .. } = self.metrics;
+        let Metrics { step, loss, lr, grad_norm, tok_s, rewards, .. } = self.metrics;
+        let ([trained, _], held) = (both_rewards(rewards), &self.held_out_rewards);
         LineGauge::default()
             .label(format!("step {step}/{}, {} left", self.steps, humantime::format_duration(self.time_left)))
             .ratio(step as f64 / self.steps as f64)
@@ -134,10 +140,10 @@ impl View {
             .filled_style(TRAINING)
             .unfilled_style(FAINT)
             .render(gauge, buffer);
-        let held_out = self.held_out.map(|point| format!("   held out {:.4}", point.loss)).unwrap_or_default();
+        let held_out = self.held_out.map(|point| format!("   held out {:.4}{held}", point.loss)).unwrap_or_default();
         let saved = self.saved.map(|step| format!("   saved step {step}")).unwrap_or_default();
         let losses = [
-            format!("loss {loss:.4}").fg(TRAINING),
+            format!("loss {loss:.4}{trained}").fg(TRAINING),
             held_out.fg(HELD_OUT),
             format!("   lr {lr:.2e}   gradient {grad_norm:.2}").into(),
         ];

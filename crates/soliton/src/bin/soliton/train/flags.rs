@@ -27,15 +27,8 @@ enum Export {
 pub struct Args {
     /// A hub id, a folder or a GGUF file to tune; or a bare config, to start from scratch
     pub model: PathBuf,
-    /// JSON, CSV, XLSX, Parquet, text or flat tokens, or a folder of them; repeat it to add more
-    #[arg(long, value_name = "PATH", required = true)]
-    data: Vec<PathBuf>,
-    /// What the data's fields are, such as prompt=ticket,completion=team [default: known by their names]
-    #[arg(long, value_name = "ROLE=NAME", value_delimiter = ',')]
-    columns: Vec<Column>,
-    /// A system message for the records that have none
-    #[arg(long, value_name = "TEXT")]
-    system: Option<String>,
+    #[command(flatten)]
+    data: DataFlags,
     /// A new folder, or that of a run to resume
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
@@ -49,6 +42,9 @@ pub struct Args {
     /// With a bare config, the model whose tokenizer and chat template to use
     #[arg(long, value_name = "MODEL", help_heading = "Model")]
     pub tokenizer: Option<PathBuf>,
+    /// A PEFT LoRA adapter of MODEL to train further, in place of a new one
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    adapter: Option<PathBuf>,
     /// The adapter's rank; 0 trains all weights [default: 16, or 0 from scratch]
     #[arg(long, value_name = "RANK", value_parser = clap::value_parser!(u16).range(..=4096), help_heading = "Model")]
     lora: Option<u16>,
@@ -71,6 +67,8 @@ pub struct Args {
     #[command(flatten)]
     steps: StepFlags,
     #[command(flatten)]
+    preferences: PreferenceFlags,
+    #[command(flatten)]
     saving: SaveFlags,
     #[command(flatten)]
     pub device: DeviceFlags,
@@ -79,15 +77,46 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
+pub struct DataFlags {
+    /// JSON, CSV, XLSX, Parquet, text or flat tokens, or a folder of them; repeat it to add more
+    #[arg(long, value_name = "PATH", required = true)]
+    data: Vec<PathBuf>,
+    /// What the data's fields are, such as prompt=ticket,completion=team [default: known by their names]
+    #[arg(long, value_name = "ROLE=NAME", value_delimiter = ',')]
+    columns: Vec<Column>,
+    /// A system message for the records that have none
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+}
+
+impl DataFlags {
+    pub fn request(&self) -> Request {
+        let Self { data, columns, system } = self;
+        Request { data: data.clone(), columns: columns.clone(), system: system.clone(), ..Request::default() }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Preferences")]
+pub struct PreferenceFlags {
+    /// For DPO and KTO: the higher, the nearer the model stays to its reference [default: 0.1]
+    #[arg(long, value_name = "F", value_parser = above_zero)]
+    pub beta: Option<f64>,
+    /// For KTO: what an undesirable answer weighs, beside a desirable one [default: 1]
+    #[arg(long, value_name = "F", value_parser = above_zero)]
+    pub undesirable_weight: Option<f64>,
+}
+
+#[derive(clap::Args)]
 #[command(next_help_heading = "Steps")]
 struct StepFlags {
-    /// Updates in all
+    /// Updates in all; more than a finished run has makes it longer
     #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "epochs")]
     steps: Option<usize>,
     /// Passes over the data [default: 3, or 1 if it is large]
     #[arg(long, value_name = "F", value_parser = above_zero)]
     epochs: Option<f64>,
-    /// Sequences in a batch, over all ranks
+    /// Sequences in a batch, or records of preferences, over all ranks
     #[arg(long, value_name = "N", value_parser = count)]
     batch: Option<usize>,
     /// Batches in a step [default: 1]
@@ -202,14 +231,14 @@ impl Args {
             eval_every: wide(steps.eval_every),
             quant: self.quant.map(internal::recipe),
             think: self.think.map(on),
+            beta: self.preferences.beta,
+            undesirable_weight: self.preferences.undesirable_weight,
         };
         let &MemoryFlags { gpu_memory, micro_rows, loss_rows, recompute } = memory;
         let &SaveFlags { save_every, restart_every, compile_budget, memory_budget, .. } = saving;
         Request {
-            data: self.data.clone(),
             eval_data: steps.eval_data.clone(),
-            columns: self.columns.clone(),
-            system: self.system.clone(),
+            adapter: self.adapter.clone(),
             out: self.out.clone().unwrap_or_default(),
             choices,
             group,
@@ -224,6 +253,7 @@ impl Args {
             export_best: saving.export.map(|export| export == Export::Best),
             sample: self.sample.clone(),
             fault: saving.fault,
+            ..self.data.request()
         }
     }
 }
@@ -235,7 +265,6 @@ fn refused() -> impl Iterator<Item = Arg> {
     let reasons = [
         (&["context"][..], "training calls it --seq"),
         (&["chunk"], "training calls it --micro-rows"),
-        (&["adapter"], "merge the adapter with `soliton convert --adapter`, and train the result"),
         (&["trace"], "training has no traces"),
         (&["host-weights", "helper", "helper-share", "helper-timeout", "wavefront"], split),
         (&["speculate", "draft"], decoding),
@@ -248,7 +277,7 @@ fn refused() -> impl Iterator<Item = Arg> {
 }
 
 /// Products of two of these cannot overflow.
-fn count(text: &str) -> Result<usize, String> {
+pub fn count(text: &str) -> Result<usize, String> {
     const MOST: usize = 1 << 20;
     positive(text).ok().filter(|&count| count <= MOST).ok_or(format!("expected a whole number from 1 to {MOST}"))
 }
@@ -261,6 +290,6 @@ fn above_zero(text: &str) -> Result<f64, &'static str> {
     not_negative(text).ok().filter(|&value| value > 0.0).ok_or("expected a number above 0, up to 1e9")
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+pub fn share(text: &str) -> Result<f64, &'static str> {
     not_negative(text).ok().filter(|&value| value < 1.0).ok_or("expected a number between 0 and 1, such as 0.05")
 }

@@ -7,6 +7,7 @@ mod launch;
 #[cfg(feature = "mpi")]
 mod mpi;
 
+use std::path::{Path, PathBuf};
 use std::{env, process};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,7 +17,8 @@ use soliton_models::Checkpoint;
 use soliton_train::{Error, Host, Outcome, Report, Request, Restarts, Setup};
 
 use self::console::Console;
-pub use self::flags::Args;
+pub use self::console::describe_rewards;
+pub use self::flags::{Args, DataFlags, PreferenceFlags, count, share};
 use self::launch::{Launch, RUN_AGAIN};
 use crate::flags::with;
 use crate::log::DownloadBar;
@@ -72,25 +74,23 @@ fn train(args: &Args, json: bool, launch: &Launch) -> Result<()> {
     }
 }
 
+pub fn open_checkpoint(model: &Path, template: Option<&PathBuf>) -> soliton::Result<Checkpoint> {
+    let mut bar = DownloadBar::default();
+    let builder = Model::builder(model).on_progress(move |progress| bar.show(progress));
+    let builder = builder.speculate(soliton::Speculation::None);
+    internal::open_checkpoint(&mut with(builder, template, ModelBuilder::chat_template_file))
+}
+
 fn open_model(args: &Args) -> Result<Checkpoint> {
-    let open = |model, template| {
-        let mut bar = DownloadBar::default();
-        let builder = Model::builder(model).on_progress(move |progress| bar.show(progress));
-        internal::open_checkpoint(&mut with(
-            builder.speculate(soliton::Speculation::None),
-            template,
-            ModelBuilder::chat_template_file,
-        ))
-    };
     let template = args.chat_template.as_ref();
-    let mut model = open(&args.model, template.filter(|_| args.tokenizer.is_none()))?;
+    let mut model = open_checkpoint(&args.model, template.filter(|_| args.tokenizer.is_none()))?;
     if let Some(tokenizer) = &args.tokenizer {
         ensure!(
             model.random_weights,
             "--tokenizer is for a bare config, and {} is a checkpoint; leave it out",
             model.name
         );
-        model.adopt_tokenizer(&open(tokenizer, template)?)?;
+        model.adopt_tokenizer(&open_checkpoint(tokenizer, template)?)?;
     }
     Ok(model)
 }
@@ -102,7 +102,7 @@ fn inherited() -> Option<Restarts> {
 }
 
 /// Adds the command that would fit, if there is one.
-fn explain(error: Error) -> anyhow::Error {
+pub fn explain(error: Error) -> anyhow::Error {
     let Error::DoesNotFit { problem, flags } = error else { return error.into() };
     if flags.is_empty() {
         return anyhow!(problem);
@@ -124,7 +124,7 @@ fn show(setup: &Setup, json: bool) -> Result<()> {
 }
 
 fn summarise(report: &Report, request: &Request, restarts: Restarts, json: bool) -> Result<()> {
-    let &Report { step, steps, loss, held_out, best, exported, tok_s, .. } = report;
+    let &Report { step, steps, loss, held_out, best, initial_eval_loss, rewards, exported, tok_s, .. } = report;
     let model = exported.map(|_| request.out.join("model").to_string_lossy().into_owned());
     if json {
         return output::json(&json!({
@@ -132,7 +132,12 @@ fn summarise(report: &Report, request: &Request, restarts: Restarts, json: bool)
             "finished": step == steps,
             "loss": loss,
             "eval_loss": held_out.map(|point| point.loss),
+            "initial_eval_loss": initial_eval_loss,
             "best": best,
+            "reward_margin": rewards.reward_margin,
+            "reward_accuracy": rewards.reward_accuracy,
+            "eval_reward_margin": rewards.eval_reward_margin,
+            "eval_reward_accuracy": rewards.eval_reward_accuracy,
             "tok_s": tok_s,
             "restarts": restarts.count,
             "model": model,
@@ -155,12 +160,16 @@ fn summarise(report: &Report, request: &Request, restarts: Restarts, json: bool)
             },
         }));
     }
-    let mut parts = vec![format!("step {step} of {steps}: loss {loss:.4}")];
-    parts.extend(held_out.map(|point| format!("held out {:.4}", point.loss)));
+    let [trained, held] = console::both_rewards(rewards);
+    let mut parts = vec![format!("step {step} of {steps}: loss {loss:.4}{trained}")];
+    parts.extend(held_out.map(|point| format!("held out {:.4}{held}", point.loss)));
+    parts.extend(initial_eval_loss.map(|loss| format!("{loss:.4} before the first step")));
     parts.extend(best.filter(|_| best != held_out).map(|best| format!("best {:.4} at step {}", best.loss, best.step)));
     parts.extend(tok_s.map(|rate| format!("{rate:.0} tokens/s")));
     parts.extend((report.memory > 0).then(|| format!("{} at the peak", output::size(report.memory))));
-    output::line(parts.join(", "))?;
+    if step > 0 {
+        output::line(parts.join(", "))?;
+    }
     // The replies were learnt after the prompts that these flags give.
     let system = request.system.as_deref().map(shlex::try_quote).transpose()?;
     let system = system.map(|text| format!(" --system {text}")).unwrap_or_default();

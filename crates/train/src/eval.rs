@@ -1,0 +1,122 @@
+//! A model's loss on some data, as a run would report it of held-out data.
+
+use soliton_graph::TokenId;
+use soliton_models::{Adapter, Checkpoint, Precision};
+use soliton_plan::train::{Learner, Trainer, Tuning};
+
+use crate::data::{self, Objective, Profile, Summary};
+use crate::fit::Fitter;
+use crate::reference::Reference;
+use crate::step::{Scorer, held_out_answers};
+use crate::{Choices, Error, Request, Result, Score, Settings, defaults, setup, weights};
+
+/// The most sequences in a micro-batch.
+const BATCH: usize = 32;
+
+pub struct Evaluation {
+    pub score: Score,
+    pub data: Profile,
+    /// What was measured, once it was cut to `seq`.
+    pub measured: Summary,
+    pub seq: usize,
+}
+
+/// Measures `model` with the request's adapter. The rewards of preferences are against `reference`, or else the model with
+/// no adapter. The two are loaded one after the other, each on a trainer from `open`.
+pub fn evaluate(
+    request: &Request,
+    mut model: Checkpoint,
+    reference: Option<Checkpoint>,
+    open: &mut dyn FnMut() -> Result<Box<dyn Trainer>>,
+) -> Result<Evaluation> {
+    check(&model, reference.as_ref())?;
+    let choices = Choices { batch: Some(BATCH), no_shuffle: true, ..request.choices.clone() };
+    let request = &Request { choices, ..request.clone() };
+    let data = data::open_alone(request, &model, setup::now())?;
+    let (objective, group) = (data.objective(), &request.group);
+    if objective == Objective::Sft && reference.is_some() {
+        return Err(Error::Refused("--reference is for preferences, and the data has none; leave it out".into()));
+    } else if objective != Objective::Sft && reference.is_none() && request.adapter.is_none() {
+        tracing::warn!("the model is its own reference, so every reward is 0; give --adapter or --reference");
+    }
+    let reference_model = reference.unwrap_or_else(|| model.clone());
+    let adapter = take_adapter(request, &mut model)?;
+    let (settings, _, feed) = defaults::resolve(request, &model, &data, adapter.as_ref(), None)?;
+
+    let mut reference = Reference::default();
+    if objective != Objective::Sft {
+        let (mut learner, rows) = start(request, &settings, &reference_model, None, open()?)?;
+        for answers in held_out_answers(&feed, objective, settings.seq) {
+            reference.measure(&mut *learner, &answers?, rows, group)?;
+        }
+        reference_model.weights.check_files()?;
+    }
+    let (mut learner, rows) = start(request, &settings, &model, adapter.as_ref(), open()?)?;
+    let scorer = Scorer { objective, settings: &settings, rows, group, reference: &reference };
+    let score = match scorer.held_out(&mut *learner, &feed, 0) {
+        Err(Error::NotFinite { .. }) => Err(Error::Refused("the loss is not finite; check the model's weights".into())),
+        score => score,
+    }?;
+    model.weights.check_files()?;
+    Ok(Evaluation { score, data: data.profile(), measured: feed.summary().clone(), seq: settings.seq })
+}
+
+fn check(model: &Checkpoint, reference: Option<&Checkpoint>) -> Result<()> {
+    for one in [model].into_iter().chain(reference) {
+        one.check_trainable()?;
+        if one.random_weights {
+            return Err(Error::Refused(format!("{} is a bare config, with no weights; give a checkpoint", one.name)));
+        }
+    }
+    match reference.filter(|reference| !have_the_same_tokens(model, reference)) {
+        Some(other) => Err(Error::Refused(format!(
+            "{} and {} have different tokens; give --reference the model that was tuned",
+            model.name, other.name
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn have_the_same_tokens(one: &Checkpoint, other: &Checkpoint) -> bool {
+    let mut tokens = (0..one.graph.vocab()).map(TokenId::from_index);
+    let tokenizers = one.tokenizer().ok().zip(other.tokenizer().ok());
+    one.graph.vocab() == other.graph.vocab()
+        && tokenizers.is_none_or(|(one, other)| tokens.all(|token| one.spelt_out(token) == other.spelt_out(token)))
+}
+
+/// The adapter as training holds it. One that training cannot hold is merged into `model` instead.
+fn take_adapter(request: &Request, model: &mut Checkpoint) -> Result<Option<Adapter>> {
+    let Some(folder) = &request.adapter else { return Ok(None) };
+    let base = model.clone();
+    let adapter = model.read_uniform_adapter(folder)?;
+    if adapter.is_none() {
+        *model = base;
+        let precision = if request.memory.gpu { Precision::Base } else { Precision::Finest };
+        model.load_adapter(folder, request.choices.quant, precision)?;
+    }
+    Ok(adapter)
+}
+
+/// A learner with these weights, and the most rows that it takes.
+fn start(
+    request: &Request,
+    settings: &Settings,
+    base: &Checkpoint,
+    adapter: Option<&Adapter>,
+    trainer: Box<dyn Trainer>,
+) -> Result<(Box<dyn Learner>, usize)> {
+    let mut model = base.clone();
+    request.choices.quant.map_or(Ok(()), |recipe| model.quantise(recipe))?;
+    let tuning = match adapter {
+        Some(adapter) => weights::tuning(&model, settings, Some(adapter), Vec::from_iter(weights::tokens_of(adapter)))?,
+        // Under an adapter the weights stay in their formats, and have no gradients. This one is tiny, and stays zero.
+        None => {
+            let targets = Vec::from_iter(model.lora_targets(&[])?.pop());
+            Tuning::Lora { rank: 1, alpha: 1.0, targets, tokens: Vec::new() }
+        }
+    };
+    let fitted = Fitter::new(&model, settings, tuning, request, None, &*trainer)?.fit(None)?;
+    let mut learner = trainer.start(fitted.plan.clone(), &*model.weights)?;
+    adapter.map_or(Ok(()), |adapter| weights::load_adapter(adapter, base, &fitted.plan, &mut *learner))?;
+    Ok((learner, fitted.shape.micro_rows))
+}
