@@ -150,6 +150,7 @@ impl Rig {
             tokens: (0..rows).map(|row| token(hash(seed, row))).collect(),
             labels: (0..rows).map(label).collect(),
             lengths: lengths.to_vec(),
+            weights: Vec::new(),
         };
         if self.plan.graph.expert_stacks().next().is_some() {
             batch.samples().collect::<Vec<_>>().into_iter().for_each(|rows| self.avoid_ties(&mut batch.tokens[rows]));

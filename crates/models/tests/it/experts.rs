@@ -141,6 +141,12 @@ fn experts_take_an_adapter_only_if_they_are_named_and_routers_never() {
 }
 
 #[test]
+fn an_adapter_on_experts_is_only_merged() {
+    let adapter = open(&fixture("models/qwen3_moe")).unwrap().read_unmerged(&fixture("adapters/qwen3_moe"));
+    assert_refused(adapter.map(drop), &["routed experts", "--adapter DIR"]);
+}
+
+#[test]
 fn an_adapter_on_experts_from_an_earlier_peft_is_refused() {
     let folder = tempfile::TempDir::new().unwrap();
     let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"];

@@ -63,7 +63,10 @@ fn the_routers_loss_does_not_depend_on_how_a_step_is_cut(device: &str) {
 fn an_adapter_on_quantised_experts_runs_as_it_was_trained(device: &str) {
     let (bench, text) = (Bench::new("gpt_oss", device, 0), "and one and two ".repeat(4));
     fs::write(bench.path("text.txt"), text.repeat(8)).unwrap();
-    bench.train("out", "--data text.txt --seq 64 --steps 12 --lr 5e-3 --lora 4 --lora-targets experts");
+    let trained = bench.train(
+        "out",
+        "--data text.txt --eval-data text.txt --seq 64 --steps 12 --lr 5e-3 --lora 4 --lora-targets experts",
+    );
     fs::write(bench.path("short.txt"), text).unwrap();
     let loss = |model: PathBuf, adapter: Option<PathBuf>| {
         let mut command = on(model, &format!("score --device {device}"));
@@ -75,4 +78,12 @@ fn an_adapter_on_quantised_experts_runs_as_it_was_trained(device: &str) {
     let adapted = loss(bench.model.clone(), Some(bench.path("out/adapter")));
     assert_near(&[loss(bench.path("out/model"), None)], &[adapted], 2e-2);
     assert!(adapted < 0.8 * loss(bench.model.clone(), None), "{adapted}");
+
+    // Another run goes on from where it was.
+    let flags = "--data text.txt --eval-data text.txt --seq 64 --steps 1 --lr 0 --no-save --adapter out/adapter";
+    assert_near(
+        &[bench.train("more", flags)["eval_loss"].as_f64().unwrap()],
+        &[trained["eval_loss"].as_f64().unwrap()],
+        1e-5,
+    );
 }
