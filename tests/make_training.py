@@ -219,7 +219,9 @@ def write_fixture(soliton: Path) -> None:
     def lora(name: str, targets: tuple[str, ...] = ()) -> Run:
         return replace(full(name), lr=2e-3, lora=4, targets=targets)
 
-    record_cases(folder / "families.json", [run for name in FAMILIES for run in [full(name), lora(name, FAMILIES[name])]])
+    record_cases(
+        folder / "families.json", [run for name in FAMILIES for run in [full(name), lora(name, FAMILIES[name])]]
+    )
     record_cases(folder / "expected.json", [*map(full, MODELS), *map(lora, ADAPTED)])
 
 
