@@ -25,7 +25,7 @@ FOLDER = FIXTURES / "preferences"
 STEPS, BATCH, RECORDS = 10, 4, 24
 # TRL also counts what a template writes after the end of a turn, which no model is asked for. This one writes nothing.
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # The adapter of a short supervised run, which is then both the start and the reference.
@@ -48,12 +48,14 @@ class Case:
         return flags + (f" --undesirable-weight {self.undesirable_weight}" if self.data == "labelled.jsonl" else "")
 
 
+# A GPU rounds its matrices to bf16, which would hide much of a smaller update. Beta is small to match, so that the losses
+# stay far from zero.
 CASES = [
-    Case("explicit.jsonl", 1e-4, 0.1),
-    Case("implicit.jsonl", 3e-4, 0.2, adapter=True),
-    Case("texts.jsonl", 1e-4, 0.1),
-    Case("labelled.jsonl", 1e-4, 0.1),
-    Case("labelled.jsonl", 3e-4, 0.2, adapter=True, undesirable_weight=1.3),
+    Case("explicit.jsonl", 1e-3, 0.01),
+    Case("implicit.jsonl", 2e-3, 0.02, adapter=True),
+    Case("texts.jsonl", 1e-3, 0.01),
+    Case("labelled.jsonl", 1e-3, 0.01),
+    Case("labelled.jsonl", 2e-3, 0.03, adapter=True, undesirable_weight=1.3),
 ]
 
 
@@ -120,7 +122,6 @@ def train_with_trl(case: Case, records: list[Json], work: Path) -> Json:
         "grad_norm": "grad_norm",
         "reward_margin": "rewards/margins",
         "reward_accuracy": "rewards/accuracies",
-        "baseline": "kl",
     }
     steps = trainer.state.log_history[:STEPS]
     record = {ours: [round(step[name], 6) for step in steps if name in step] for ours, name in names.items()}

@@ -27,8 +27,7 @@ pub struct Export<'a> {
 impl<'a> Export<'a> {
     /// With no word on `best`, an earlier choice stands.
     pub fn new(setup: &'a Setup, folder: &'a Folder, state: &State, before: Exports, best: Option<bool>) -> Self {
-        let was_last = |step| setup.record.settings.ends_at(step);
-        let best = best.unwrap_or(before.exporting.or(before.exported).is_some_and(|step| !was_last(step)));
+        let best = best.unwrap_or(before.choice().is_some_and(|step| step != state.step));
         let step = state.best.filter(|_| best).map_or(state.step, |best| best.step);
         let is_current = before == Exports::holding(step);
         let mut missing = if setup.record.settings.lora > 0 { vec![ADAPTER, MODEL] } else { vec![MODEL] };

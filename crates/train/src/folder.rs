@@ -41,11 +41,24 @@ pub struct Exports {
     /// Set while `adapter/` and `model/` are being replaced, when either may hold this step's instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exporting: Option<u64>,
+    /// Set while they hold what was the last step before the run was made longer, which is no choice of the best.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub outgrown: bool,
 }
 
 impl Exports {
     pub fn holding(step: u64) -> Self {
-        Self { exported: Some(step), exporting: None }
+        Self { exported: Some(step), ..Self::default() }
+    }
+
+    /// The step that was last chosen.
+    pub fn choice(self) -> Option<u64> {
+        self.exporting.or(self.exported.filter(|_| !self.outgrown))
+    }
+
+    /// For a run that goes on from `step`, which was its last.
+    pub fn going_past(self, step: u64) -> Self {
+        if self.choice() == Some(step) { Self { exporting: None, outgrown: true, ..self } } else { self }
     }
 }
 

@@ -71,6 +71,8 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
     }
     host.started(&setup, state.step);
     request.group.start(&state, request.memory.gpu)?;
+    let is_extended = state.run.settings.extended_from.last() == Some(&state.step);
+    let exports = if is_extended { exports.going_past(state.step) } else { exports };
     folder.write_manifest(&Manifest { run: state.run.clone(), exports })?;
     let log = Log::open(folder.join(METRICS), state.step, |_| ())?;
     let mut learner = trainer.start(setup.fitted.plan.clone(), &*setup.model.weights)?;

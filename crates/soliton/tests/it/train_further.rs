@@ -98,6 +98,12 @@ fn a_longer_run_follows_the_longer_cosine_through_any_failure() {
     bench.train("run", &flags(4));
     bench.assert_same_run("calm", "run");
 
+    // The step that the run once ended with is also the best, and stays chosen.
+    for export in ["--export best", ""] {
+        assert_eq!(bench.train("run", &format!("{} {export}", flags(4)))["exported"], 2);
+    }
+    bench.train("run", &format!("{} --export last", flags(4)));
+
     // With no checkpoint it cannot grow, but every step can be run again.
     ["run/checkpoints", "run/model"].into_iter().try_for_each(|name| fs::remove_dir_all(bench.path(name))).unwrap();
     assert_has(&bench.failure("run", &flags(6)), "and has its last checkpoint");

@@ -108,7 +108,9 @@ impl Pair {
             if value == "" {
                 return Ok(Err(Omission::NoPrompt));
             }
-            findings.unused.extend(fields.take_if(Role::Prompt, |prompt| *prompt == value).map(|copy| copy.name));
+            let is_copy =
+                |prompt: &Value| value.as_array().zip(prompt.as_array()).is_some_and(|(all, own)| all.starts_with(own));
+            findings.unused.extend(fields.take_if(Role::Prompt, is_copy).map(|copy| copy.name));
             fields.0.insert(0, Field { role: Role::Prompt, name: chosen.name.clone(), value });
         }
         let sides = [chosen, rejected].map(|answer| {

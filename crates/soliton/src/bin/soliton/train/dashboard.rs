@@ -129,10 +129,11 @@ fn flat(text: &str) -> String {
 
 impl View {
     fn render(&self, buffer: &mut Buffer) {
-        let heights = [Constraint::Length(1), Constraint::Length(2), Constraint::Fill(1), Constraint::Length(5)];
+        let lines = self.figures();
+        let heights =
+            [Constraint::Length(1), Constraint::Length(lines.len() as u16), Constraint::Fill(1), Constraint::Length(5)];
         let [gauge, figures, chart, sample] = Layout::vertical(heights).areas(buffer.area);
-        let Metrics { step, loss, lr, grad_norm, tok_s, rewards, .. } = self.metrics;
-        let ([trained, _], held) = (both_rewards(rewards), &self.held_out_rewards);
+        let step = self.metrics.step;
         LineGauge::default()
             .label(format!("step {step}/{}, {} left", self.steps, humantime::format_duration(self.time_left)))
             .ratio(step as f64 / self.steps as f64)
@@ -140,17 +141,25 @@ impl View {
             .filled_style(TRAINING)
             .unfilled_style(FAINT)
             .render(gauge, buffer);
-        let held_out = self.held_out.map(|point| format!("   held out {:.4}{held}", point.loss)).unwrap_or_default();
-        let saved = self.saved.map(|step| format!("   saved step {step}")).unwrap_or_default();
-        let losses = [
-            format!("loss {loss:.4}{trained}").fg(TRAINING),
-            held_out.fg(HELD_OUT),
-            format!("   lr {lr:.2e}   gradient {grad_norm:.2}").into(),
-        ];
-        let speed = format!("{tok_s:.0} tokens/s   memory {}{saved}", size(self.memory));
-        Paragraph::new(vec![Line::from_iter(losses), speed.into()]).render(figures, buffer);
+        Paragraph::new(lines).render(figures, buffer);
         self.chart().render(chart, buffer);
         self.sample(sample.width).render(sample, buffer);
+    }
+
+    fn figures(&self) -> Vec<Line<'static>> {
+        let Metrics { loss, lr, grad_norm, tok_s, rewards, .. } = self.metrics;
+        let [trained, _] = both_rewards(rewards);
+        let mut losses = vec![format!("loss {loss:.4}{trained}").fg(TRAINING)];
+        let mut held_out = self.held_out.map(|point| format!("held out {:.4}{}", point.loss, self.held_out_rewards));
+        // With rewards it needs a line of its own.
+        losses.extend(held_out.take_if(|_| trained.is_empty()).map(|text| format!("   {text}").fg(HELD_OUT)));
+        losses.push(format!("   lr {lr:.2e}   gradient {grad_norm:.2}").into());
+        let saved = self.saved.map(|step| format!("   saved step {step}")).unwrap_or_default();
+        let speed = format!("{tok_s:.0} tokens/s   memory {}{saved}", size(self.memory));
+        [Some(losses.into()), held_out.map(|text| text.fg(HELD_OUT).into()), Some(speed.into())]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     fn chart(&self) -> Chart<'_> {
