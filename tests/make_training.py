@@ -50,6 +50,8 @@ BALANCED = {"qwen3_moe-unnormalised": 2.0, "gpt_oss-bf16": 0.9}
 # rounding PyTorch's own products to bf16 moves a gradient norm by 300%; with this, by under 1%. So a recurrent model
 # is recorded twice: as it is for f32, and with this for bf16.
 BF16_EPS = 1e-3
+# These random models magnify rounding too. PyTorch's own products in bf16 move their gradient norms by 6% and 13%.
+NEED_F32 = ["gemma4", "gpt_oss"]
 
 Json = dict[str, Any]
 
@@ -202,7 +204,8 @@ def record_cases(path: Path, runs: list[Run]) -> None:
                 config.get("text_config", config).update(edits)
                 (model / "config.json").write_text(json.dumps(config))
                 taken, record = train_with_pytorch(replace(run, model=model))
-            case = {"model": name, "config": edits, "needs_f32": recurrent and not eps, "flags": taken.flags()}
+            needs_f32 = name in NEED_F32 or (recurrent and not eps)
+            case = {"model": name, "config": edits, "needs_f32": needs_f32, "flags": taken.flags()}
             cases.append(json.dumps(case | record))
     path.write_text("[\n" + ",\n".join(cases) + "\n]\n")
 

@@ -49,23 +49,26 @@ fn blocks() -> Vec<(&'static str, Setup)> {
     let quantised = Shape { width: 64, inner: 64, mix: vec![Format::Q8_0, Format::Q4_0], ..inputs.clone() };
     let quantised = Shape { layer_inputs: crate::LayerInputs { width: 32, ..quantised.layer_inputs }, ..quantised };
     vec![
-        ("train_blocks/scales", full(granite.clone(), SHORT)),
-        ("train_blocks/scaled_tokens", with_tokens(lora(Shape { cap: Some(1.0), ..granite }, 4, &["q"]))),
-        ("train_blocks/geglu", full(Shape { activation: Activation::GeluTanh, ..ffn() }, SHORT)),
-        ("train_blocks/clamped", full(Shape { activation: Activation::ClampedSwiglu, ffn_gain: 5.0, ..ffn() }, SHORT)),
-        ("train_blocks/post_norm", full(Shape { post_norm: true, stream_scale: true, ..ffn() }, SHORT)),
-        ("train_blocks/cap", full(Shape { cap: Some(1.0), ..ffn() }, SHORT)),
-        ("train_blocks/layer_inputs", full(inputs, SHORT)),
-        ("train_blocks/quantised_layer_inputs", with_tokens(lora(quantised, 4, &["input_gate"]))),
-        ("train_blocks/window_2", full(window(2, attention(2, 1, 16)), LONG)),
-        ("train_blocks/window_70", full(window(70, attention(2, 1, 16)), &[261, 70, 71])),
-        ("train_blocks/window_head_256", full(window(23, attention(1, 1, 256)), LONG)),
-        ("train_blocks/sinks", full(Shape { sinks: &[2.0, -1.0, 4.0], ..window(9, attention(4, 2, 16)) }, LONG)),
-        ("train_blocks/values_from_keys", full(global(40), SHORT)),
-        ("train_blocks/head_512", full(Shape { head_norm: true, value_norm: true, ..global(512) }, &[3, 40])),
-        ("train_blocks/shared_cache", full(shared, SHORT)),
-        ("train_blocks/gemma", full(gemma(), SHORT)),
-        ("train_blocks/gemma_lora", lora(gemma(), 4, GEMMA_PROJECTIONS)),
+        ("train_features/scales", full(granite.clone(), SHORT)),
+        ("train_features/scaled_tokens", with_tokens(lora(Shape { cap: Some(1.0), ..granite }, 4, &["q"]))),
+        ("train_features/geglu", full(Shape { activation: Activation::GeluTanh, ..ffn() }, SHORT)),
+        (
+            "train_features/clamped",
+            full(Shape { activation: Activation::ClampedSwiglu, ffn_gain: 5.0, ..ffn() }, SHORT),
+        ),
+        ("train_features/post_norm", full(Shape { post_norm: true, stream_scale: true, ..ffn() }, SHORT)),
+        ("train_features/cap", full(Shape { cap: Some(1.0), ..ffn() }, SHORT)),
+        ("train_features/layer_inputs", full(inputs, SHORT)),
+        ("train_features/quantised_layer_inputs", with_tokens(lora(quantised, 4, &["input_gate"]))),
+        ("train_features/window_2", full(window(2, attention(2, 1, 16)), LONG)),
+        ("train_features/window_70", full(window(70, attention(2, 1, 16)), &[261, 70, 71])),
+        ("train_features/window_head_256", full(window(23, attention(1, 1, 256)), LONG)),
+        ("train_features/sinks", full(Shape { sinks: &[2.0, -1.0, 4.0], ..window(9, attention(4, 2, 16)) }, LONG)),
+        ("train_features/values_from_keys", full(global(40), SHORT)),
+        ("train_features/head_512", full(Shape { head_norm: true, value_norm: true, ..global(512) }, &[3, 40])),
+        ("train_features/shared_cache", full(shared, SHORT)),
+        ("train_features/gemma", full(gemma(), SHORT)),
+        ("train_features/gemma_lora", lora(gemma(), 4, GEMMA_PROJECTIONS)),
     ]
 }
 
@@ -76,29 +79,29 @@ fn experts() -> Vec<(&'static str, Setup)> {
         Shape { activation: Activation::ClampedSwiglu, ..mixture(Mixture { biases: true, ..Mixture::of(5, 4) }) };
     let mix = vec![Format::Bf16, Format::F32, Format::Mxfp4, Format::Q8_0, Format::Q4_0];
     vec![
-        ("train_experts/plain", full(plain(), &[150, 3])),
-        ("train_experts/unnormalised", full(mixture(Mixture { routing, ..Mixture::of(8, 2) }), SHORT)),
-        ("train_experts/biases", full(clamped, SHORT)),
-        ("train_experts/gated", full(mixture(with_shared(SharedExpert::Gated)), SHORT)),
-        ("train_experts/normed", full(Shape { post_norm: true, ..layers(SharedExpert::Normed) }, SHORT)),
-        ("train_experts/router_loss", balanced(full(layers(SharedExpert::Plain), SHORT))),
-        ("train_experts/frozen", balanced(lora(layers(SharedExpert::Gated), 4, &["q", "up", "shared_gate"]))),
-        ("train_experts/lora", lora(Shape { width: 64, ..plain() }, 3, EXPERTS)),
-        ("train_experts/quantised", lora(Shape { mix, ..plain() }, 16, &["router", "experts_up"])),
+        ("train_mixtures/plain", full(plain(), &[150, 3])),
+        ("train_mixtures/unnormalised", full(mixture(Mixture { routing, ..Mixture::of(8, 2) }), SHORT)),
+        ("train_mixtures/biases", full(clamped, SHORT)),
+        ("train_mixtures/gated", full(mixture(with_shared(SharedExpert::Gated)), SHORT)),
+        ("train_mixtures/normed", full(Shape { post_norm: true, ..layers(SharedExpert::Normed) }, SHORT)),
+        ("train_mixtures/router_loss", balanced(full(layers(SharedExpert::Plain), SHORT))),
+        ("train_mixtures/frozen", balanced(lora(layers(SharedExpert::Gated), 4, &["q", "up", "shared_gate"]))),
+        ("train_mixtures/lora", lora(Shape { width: 64, ..plain() }, 3, EXPERTS)),
+        ("train_mixtures/quantised", lora(Shape { mix, ..plain() }, 16, &["router", "experts_up"])),
     ]
 }
 
 pub fn cases() -> impl Iterator<Item = (&'static str, Checker, Setup)> {
     let tuned = || balanced(full(layers(SharedExpert::Normed), SHORT));
     let behaviours: [(_, Checker, _); 7] = [
-        ("train_blocks/forward", checks::evaluate_and_logits, full(gemma(), SHORT)),
-        ("train_blocks/recompute", checks::recompute_has_the_same_bits, full(gemma(), SHORT)),
-        ("train_experts/forward", checks::evaluate_and_logits, tuned()),
-        ("train_experts/packed", checks::packed_matches_unpacked, tuned()),
-        ("train_experts/short_after_long", checks::short_after_long, tuned()),
-        ("train_experts/recompute", checks::recompute_has_the_same_bits, tuned()),
+        ("train_features/forward", checks::evaluate_and_logits, full(gemma(), SHORT)),
+        ("train_features/recompute", checks::recompute_has_the_same_bits, full(gemma(), SHORT)),
+        ("train_mixtures/forward", checks::evaluate_and_logits, tuned()),
+        ("train_mixtures/packed", checks::packed_matches_unpacked, tuned()),
+        ("train_mixtures/short_after_long", checks::short_after_long, tuned()),
+        ("train_mixtures/recompute", checks::recompute_has_the_same_bits, tuned()),
         (
-            "train_experts/recompute_lora",
+            "train_mixtures/recompute_lora",
             checks::recompute_has_the_same_bits,
             lora(layers(SharedExpert::Gated), 4, EXPERTS),
         ),

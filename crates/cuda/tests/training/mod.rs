@@ -13,7 +13,16 @@ fn conforms(group: &str, options: Options) {
 
 conformance!(training::names();
     train_gradients train_attention train_delta train_lora train_tokens train_batches train_forward train_repeat train_update
-    train_blocks train_experts);
+    train_features train_mixtures);
+
+/// One case that has most of the families' kernels, for the emulator in CI.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn two_layers_of_experts_learn() {
+    let _turn = super::turn();
+    let mut make = || Ok(Box::new(CudaTrainer::new(&Options::default())?) as Box<dyn Trainer>);
+    super::all_pass("train_mixtures", training::run(&mut make, |name| name == "train_mixtures/normed"));
+}
 
 #[test]
 #[ignore = "needs an NVIDIA GPU and NCCL"]

@@ -154,7 +154,7 @@ pub fn variants(arch: crate::device::Arch) -> Vec<Source> {
     let attention = [60, 128, 256].map(|dim| attend::Tuning::of(arch, dim).source());
     let plain = ["train/rows.cu", "train/update.cu", "train/conv.cu", "train/tokens.cu"].map(source);
     let shaped = [norm::source(768), heads::source(1), heads::source(8), recurrent::delta_source(128)];
-    let windowed = attend::Tuning::of(arch, 64).windowed_source(Some(128));
+    let windowed = attend::Tuning::of(arch, 256).windowed_source(Some(128));
     let families = blocks::FILES.map(source).into_iter().chain([rows_source(true), windowed]);
     attention.into_iter().chain(plain).chain(shaped).chain(families).collect()
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use soliton_plan::train::{Loss, Pass};
 use soliton_plan::{Element, Error};
 
-use super::linear::{Slab, WRITE};
+use super::products::{Slab, WRITE};
 use crate::prefill::kernels::{Extent, Matrix};
 use crate::train::kernels::padded;
 use crate::train::parameters::{CrossEntropy, Move};

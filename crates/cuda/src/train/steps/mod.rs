@@ -9,6 +9,7 @@ mod heads;
 mod linear;
 mod loss;
 mod norm;
+mod products;
 mod recurrent;
 mod tokens;
 

@@ -6,7 +6,7 @@ use soliton_graph::WeightId;
 use soliton_plan::train::{Arena, Parameter};
 use soliton_plan::{Element, Error};
 
-use super::linear::{ADD, Slab, WRITE};
+use super::products::{ADD, Slab, WRITE};
 use crate::prefill::gemm::Transposed;
 use crate::prefill::kernels::{Extent, Matrix};
 use crate::train::kernels::{Kernel, TokenKernels, padded};
