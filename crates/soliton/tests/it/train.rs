@@ -310,12 +310,10 @@ fn a_small_vocabulary_gets_no_more_rows_of_logits_than_gain_speed() {
 }
 
 #[test]
-fn a_family_that_cannot_be_trained_is_refused_before_anything_is_written() {
-    for (model, family) in [("gemma4", "gemma4_text"), ("ministral3", "ministral3"), ("granite", "granite")] {
-        let bench = Bench::new(model, "cpu", 4);
-        assert_has(&bench.failure("run", "--steps 1"), &format!("is a {family} model"));
-        assert!(!bench.path("run").exists());
-    }
+fn sequences_past_a_familys_equations_are_refused_before_anything_is_written() {
+    let bench = Bench::new("ministral3", "cpu", 4);
+    assert_has(&bench.failure("run", "--steps 1 --seq 257"), "give a --seq of at most 256");
+    assert!(!bench.path("run").exists());
 }
 
 #[test]
