@@ -54,7 +54,7 @@ CASES = [
     Case("explicit.jsonl", 1e-3, 0.01),
     Case("implicit.jsonl", 2e-3, 0.02, adapter=True),
     Case("texts.jsonl", 1e-3, 0.01),
-    Case("labelled.jsonl", 1e-3, 0.01),
+    Case("labelled.jsonl", 2e-3, 0.01),
     Case("labelled.jsonl", 2e-3, 0.03, adapter=True, undesirable_weight=1.3),
 ]
 

@@ -143,9 +143,11 @@ fn holds_columns(object: &Object, schema: Schema<'_>) -> bool {
     if schema.fit(object.keys().map(String::as_str)) == 0 {
         return object.len() > 1 && object.values().all(|value| value[0].is_string() || value[0].is_number());
     }
-    let is_content = |role| matches!(role, Role::Messages | Role::Prompt | Role::Text | Role::Ids);
-    let mut fields = meanings.iter().zip(object.values());
-    fields.all(|(meaning, value)| !meaning.is_some_and(|meaning| is_content(meaning.role)) || is_column(value))
+    meanings.iter().zip(object.values()).all(|(meaning, value)| match meaning.map(|meaning| meaning.role) {
+        Some(Role::Messages | Role::Prompt | Role::Text | Role::Ids) => is_column(value),
+        Some(Role::Chosen | Role::Rejected) => !is_message(&value[0]),
+        _ => true,
+    })
 }
 
 /// The field that holds the records.
