@@ -48,13 +48,13 @@ class Case:
         return flags + (f" --undesirable-weight {self.undesirable_weight}" if self.data == "labelled.jsonl" else "")
 
 
-# A GPU rounds its matrices to bf16, which would hide much of a smaller update. Beta is small to match, so that the losses
-# stay far from zero.
+# A GPU rounds its matrices to bf16, which would hide much of a smaller update. Beta is small to match, so that the
+# losses stay far from zero.
 CASES = [
     Case("explicit.jsonl", 1e-3, 0.01),
     Case("implicit.jsonl", 2e-3, 0.02, adapter=True),
     Case("texts.jsonl", 1e-3, 0.01),
-    Case("labelled.jsonl", 2e-3, 0.01),
+    Case("labelled.jsonl", 1e-3, 0.01),
     Case("labelled.jsonl", 2e-3, 0.03, adapter=True, undesirable_weight=1.3),
 ]
 
