@@ -1,24 +1,27 @@
 //! A request's work in the engine, in no API's terms.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use soliton_engine::{Engine, Error, Finish, Generated, Request};
-use soliton_graph::TokenId;
+use soliton_engine::{Adapter, Engine, Error, Finish, Generated, Request};
+use soliton_graph::encoder::Shown;
+use soliton_graph::{Placed, TokenId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::chat::{self, Parser};
 use crate::error::{ApiError, Result};
-use crate::host::Reservation;
+use crate::host::{Reservation, blocking};
 use crate::metrics::Metrics;
 use crate::service::Service;
 
 /// One choice of a reply.
 pub struct Task {
     pub prompt: Arc<[TokenId]>,
+    /// Those of a request's choices are the same. A prompt that is scored has none.
+    pub images: Arc<[Shown]>,
     pub request: Request,
     pub parser: Parser,
     /// Whether the prompt's own log-probabilities are wanted.
@@ -56,16 +59,34 @@ pub enum Event {
 /// It has no bound but the tokens asked for, so a stalled reader holds up neither its job nor a swap.
 pub type Events = UnboundedReceiver<Result<(usize, Event)>>;
 
+/// What a job and its reply share.
+pub struct Visit {
+    pub arrived: Instant,
+    /// How long the model is to stay loaded afterwards, if the request says.
+    pub stay: Option<Duration>,
+    /// It is set before the first event.
+    pub start: OnceLock<Start>,
+}
+
+#[derive(Clone)]
+pub struct Start {
+    /// When the model was ready.
+    pub time: Instant,
+    /// Of the weights that answer.
+    pub fingerprint: String,
+}
+
 struct Job {
     service: Arc<Service>,
     events: UnboundedSender<Result<(usize, Event)>>,
-    arrived: Instant,
+    visit: Arc<Visit>,
 }
 
-pub fn start(service: Arc<Service>, tasks: Vec<Task>, arrived: Instant) -> Result<Events> {
-    let reservation = service.host.reserve(tasks.len())?;
+pub fn start(service: Arc<Service>, tasks: Vec<Task>, visit: Arc<Visit>) -> Result<Events> {
+    let mut reservation = service.host.reserve(tasks.len())?;
+    reservation.stay = visit.stay;
     let (events, receiver) = unbounded_channel();
-    tokio::spawn(Job { service, events, arrived }.watch(tasks, reservation));
+    tokio::spawn(Job { service, events, visit }.watch(tasks, reservation));
     Ok(receiver)
 }
 
@@ -90,21 +111,48 @@ impl Job {
 
     async fn run(&self, tasks: Vec<Task>, reservation: &Reservation) -> Result<()> {
         let engine = reservation.engine().await?;
-        // The engine keeps one sequence on one set of weights, but could swap them between two of a request's.
-        // A request for one sequence only waits its turn behind a swap.
-        let several = tasks.len() > 1 || tasks.iter().any(|task| task.score);
-        let _weights = several.then_some(self.service.host.keep_weights().await);
-        let choices = tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, index, task));
+        let adapter = match &self.service.adapter {
+            Some(adapter) => Some(reservation.adapter(adapter).await.map_err(|error| self.service.host.failed(error))?),
+            None => None,
+        };
+        // All of a request's sequences get the weights that its reply names.
+        let _weights = self.service.host.keep_weights().await;
+        let fingerprint = self.service.fingerprint(&self.service.offer);
+        self.visit.start.get_or_init(|| Start { time: Instant::now(), fingerprint });
+        let images = tasks.first().map(|task| task.images.clone()).unwrap_or_default();
+        let pictures = self.pictures(&engine, images).await?;
+        let choices =
+            tasks.into_iter().enumerate().map(|(index, task)| self.choose(&engine, &adapter, index, task, &pictures));
         try_join_all(choices).await.map(drop).map_err(|error| self.service.host.failed(error))
     }
 
-    async fn choose(&self, engine: &Engine, index: usize, task: Task) -> Result<(), Error> {
-        let Task { prompt, request, mut parser, score } = task;
+    async fn pictures(&self, engine: &Engine, images: Arc<[Shown]>) -> Result<Vec<Placed>> {
+        if images.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (engine, events) = (engine.clone(), self.events.clone());
+        let pictures = blocking(move || Ok(engine.towers().pictures(&images, &|| !events.is_closed()))).await?;
+        pictures.map_err(|error| self.service.host.failed(error))
+    }
+
+    async fn choose(
+        &self,
+        engine: &Engine,
+        adapter: &Option<Adapter>,
+        index: usize,
+        task: Task,
+        pictures: &[Placed],
+    ) -> Result<(), Error> {
+        let Task { prompt, request, mut parser, score, .. } = task;
         let Metrics { first_token, between_tokens, prompt_tokens, generated_tokens, .. } = &*self.service.metrics;
         // If the client has left, `watch` ends this.
         let send = |event| drop(self.events.send(Ok((index, event))));
         prompt_tokens.inc_by(prompt.len() as u64);
-        let mut scored = score.then(|| engine.sequence());
+        let new_sequence = || {
+            let mut sequence = engine.sequence();
+            sequence.set_adapter(adapter.clone()).map(|()| sequence)
+        };
+        let mut scored = score.then(new_sequence).transpose()?;
         if let Some(sequence) = &mut scored {
             sequence.append(&prompt[..1])?;
             send(Event::Scores(sequence.score_async(&prompt[1..], request.top_logprobs).await?));
@@ -115,14 +163,18 @@ impl Job {
         let mut generation = match &mut scored {
             _ if request.max_tokens == 0 => None,
             Some(sequence) => Some(sequence.generate(request)?),
-            None => Some(engine.generate(&prompt, request)?),
+            None => {
+                let mut sequence = new_sequence()?;
+                sequence.replace_with_pictures(0, &prompt, pictures)?;
+                Some(sequence.into_generation(request)?)
+            }
         };
         while let Some(tokens) = &mut generation
             && let Some(token) = tokens.next_async().await
         {
             let (token, now) = (token?, Instant::now());
             match last.replace(now) {
-                None => first_token.observe((now - self.arrived).as_secs_f64()),
+                None => first_token.observe((now - self.visit.arrived).as_secs_f64()),
                 Some(last) => between_tokens.observe((now - last).as_secs_f64()),
             }
             generated_tokens.inc();

@@ -1,4 +1,4 @@
-//! Serves an engine over the OpenAI and Anthropic APIs.
+//! Serves models over the APIs of OpenAI, Anthropic and Ollama.
 //!
 //! This crate is internal to Soliton and has no stable API; use the `soliton` library.
 //!
@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod adapter;
 mod api;
 mod body;
 pub mod chat;
@@ -20,12 +21,17 @@ mod job;
 mod limits;
 mod listen;
 mod metrics;
+mod models;
 mod page;
+mod places;
 mod reply;
 mod respond;
+mod room;
 mod routes;
 mod service;
 
 pub use access::host_name;
+pub use adapter::AdapterSource;
 pub use host::Loader;
+pub use models::{Catalog, Offer, Opened, untagged};
 pub use service::{Config, Ending, Server};

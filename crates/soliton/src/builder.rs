@@ -49,7 +49,9 @@ pub struct ModelBuilder {
     adapter_memory: u64,
     max_batch: Option<usize>,
     prefix_cache: Option<u64>,
-    gpu_memory: Option<u64>,
+    pub(crate) gpu_memory: Option<u64>,
+    /// Of a memory that several models use, without the device's context.
+    pub(crate) share: Option<u64>,
     split: SplitOptions,
     speculation: Speculation,
     pub(crate) draft_tokens: Option<usize>,
@@ -59,6 +61,7 @@ pub struct ModelBuilder {
     quant: Option<Quant>,
     kv_cache: KvCache,
     adapter: Option<PathBuf>,
+    image_tokens: Option<usize>,
     on_progress: OnProgress,
 }
 
@@ -73,6 +76,7 @@ impl ModelBuilder {
             max_batch: None,
             prefix_cache: None,
             gpu_memory: None,
+            share: None,
             split: SplitOptions::default(),
             speculation: Speculation::default(),
             draft_tokens: None,
@@ -82,6 +86,7 @@ impl ModelBuilder {
             quant: None,
             kv_cache: KvCache::default(),
             adapter: None,
+            image_tokens: None,
             on_progress: Box::new(|_| ()),
         }
     }
@@ -235,6 +240,13 @@ impl ModelBuilder {
         self
     }
 
+    /// Scales each image down to at most this many tokens, or the fewest that the model allows. By default an image has
+    /// the size that the checkpoint's processor gives it.
+    pub fn image_tokens(mut self, tokens: usize) -> Self {
+        self.image_tokens = Some(tokens);
+        self
+    }
+
     /// Called as files are downloaded.
     pub fn on_progress(mut self, report: impl FnMut(Progress<'_>) + Send + 'static) -> Self {
         self.on_progress = Box::new(report);
@@ -255,16 +267,11 @@ impl ModelBuilder {
         self.start_encoder().map(|(checkpoint, batcher)| Encoder::new(checkpoint, batcher))
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn is_encoder(&mut self) -> Result<bool> {
-        let mut report = |progress: soliton_models::Progress<'_>| (self.on_progress)(Progress::new(&progress));
-        EncoderCheckpoint::is_one(&self.model, &mut report).map_err(Error::checkpoint)
-    }
-
     pub(crate) fn start_encoder(&mut self) -> Result<(EncoderCheckpoint, Batcher)> {
         let foreign = [
             (self.quant.is_some(), "--quant"),
             (self.adapter.is_some(), "--adapter"),
+            (self.image_tokens.is_some(), "--image-tokens"),
             (self.chat_template.is_some(), "--chat-template"),
             (self.kv_cache != KvCache::default(), "--kv-cache"),
             (self.prefix_cache.is_some_and(|bytes| bytes > 0), "--prefix-cache"),
@@ -317,6 +324,9 @@ impl ModelBuilder {
 
     /// Applies the template, the adapter, any MTP layer and the quantisation.
     pub(crate) fn prepare(&self, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
+        if let Some(tokens) = self.image_tokens {
+            checkpoint.vision.limit_tokens(tokens);
+        }
         if let Some(path) = &self.chat_template {
             checkpoint.load_chat_template(path).map_err(Error::checkpoint)?;
         }
@@ -364,7 +374,7 @@ impl ModelBuilder {
             context: self.context,
             rows_between_launches: if gpu { chunk } else { CPU_ROWS_BETWEEN_LAUNCHES },
             time_between_launches: gpu.then_some(GPU_TIME_BETWEEN_LAUNCHES),
-            memory_cap: self.gpu_memory.filter(|_| gpu),
+            memory_cap: self.share.map(|bytes| bytes + backend.context_bytes()).or(self.gpu_memory.filter(|_| gpu)),
             host_memory: (gpu && !is_integrated).then(|| soliton_cpu::Host::detect().free_memory),
             max_batch: self.max_batch.unwrap_or(defaults.max_batch),
             prefix_cache: self.prefix_cache,
@@ -414,6 +424,7 @@ impl ModelBuilder {
                 ),
             ));
         }
+        engine.towers().offer(crate::image::tower_devices(self.hardware, gpu));
         engine.fix_draft_tokens(self.draft_tokens);
         if matches!(self.speculation, Speculation::Lookup | Speculation::Mtp) {
             engine.prepare_speculation().map_err(Error::engine)?;

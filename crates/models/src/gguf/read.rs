@@ -61,6 +61,10 @@ impl Model {
     }
 }
 
+pub fn outline(path: &Path) -> Result<Outline> {
+    Outline::of(&map_parts(path)?.1)
+}
+
 /// Refuses what [`Model::open`] would, from the headers of a model's parts alone.
 #[cfg(feature = "hub")]
 pub fn check(headers: &[Header]) -> Result<()> {
@@ -71,7 +75,7 @@ pub fn check(headers: &[Header]) -> Result<()> {
     generation::sampling(&config::generation(metadata), model.family.name).map(drop)
 }
 
-pub(super) fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
+pub fn map_parts(path: &Path) -> Result<(Vec<Region>, Vec<Header>)> {
     let map = |path: &Path| {
         let file = Region::map(path)?;
         let bytes = file.bytes();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use soliton_models::Result;
 use soliton_models::hub::Hub;
 
-use crate::gguf_file::{Gguf, QWEN2_PARTS};
+use crate::gguf_file::{Gguf, QWEN2_PARTS, Raw};
 use crate::mock_hub::{Fault, ID, Mock};
 use crate::support::{assert_refused, fixture, open};
 
@@ -202,6 +202,35 @@ fn one_mtp_file_comes_with_a_model_that_lacks_the_layer_and_goes_with_the_last()
     }
     assert_eq!(fetched(":Q4_K_M"), [""; 0]);
     mock.hub.remove(&format!("{ID}:Q4_K_M")).unwrap();
+    assert!(listed(&mock).is_empty());
+}
+
+#[test]
+fn one_mmproj_file_comes_with_a_model_that_can_see_and_goes_with_the_last() {
+    let mock = start();
+    mock.state().files.clear();
+    let seeing = Gguf::of("qwen35").set("tokenizer.ggml.tokens", Raw::list(&["a", "<|image_pad|>"]));
+    let mut seeing = seeing.set("tokenizer.ggml.token_type", Raw::list(&[1, 3]));
+    seeing.keys.retain(|(key, _)| !key.ends_with("_token_id"));
+    for (name, file) in [
+        ("t-Q4_K_M.gguf", seeing.set("tokenizer.ggml.merges", Raw::array(8, 0, &[]))),
+        ("t-Q8_0.gguf", Gguf::of("qwen3")),
+        ("mmproj-t-Q8_0.gguf", Gguf::of("../images/mmproj-qwen3_5-q8_0")),
+        ("mmproj-t-BF16.gguf", Gguf::of("../images/mmproj-qwen3_5-bf16")),
+    ] {
+        mock.state().files.insert(name.into(), file.bytes());
+    }
+    let fetched = |tag| {
+        let sees = open(&resolve(&mock.hub, tag).unwrap()).unwrap().vision.open().is_ok();
+        let mut files: Vec<_> = mock.downloads().into_iter().map(|(file, _)| file).collect();
+        files.dedup();
+        (sees, files.join(" "))
+    };
+    assert_eq!(fetched(":Q8_0"), (false, "t-Q8_0.gguf".into()));
+    assert_eq!(fetched(":Q4_K_M"), (true, "t-Q4_K_M.gguf mmproj-t-BF16.gguf".into()));
+    for tag in [":Q4_K_M", ":Q8_0"] {
+        mock.hub.remove(&format!("{ID}{tag}")).unwrap();
+    }
     assert!(listed(&mock).is_empty());
 }
 
