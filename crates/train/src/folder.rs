@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 pub const MODEL: &str = "model";
 pub const ADAPTER: &str = "adapter";
+/// The folder for what is worked out from the data, and can be again.
+pub const DATA: &str = "data";
 pub const METRICS: &str = "metrics.jsonl";
 pub const PLOT: &str = "loss.svg";
 const MANIFEST: &str = "run.json";
@@ -39,11 +41,24 @@ pub struct Exports {
     /// Set while `adapter/` and `model/` are being replaced, when either may hold this step's instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exporting: Option<u64>,
+    /// Set while they hold what was the last step before the run was made longer, which is no choice of the best.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub outgrown: bool,
 }
 
 impl Exports {
     pub fn holding(step: u64) -> Self {
-        Self { exported: Some(step), exporting: None }
+        Self { exported: Some(step), ..Self::default() }
+    }
+
+    /// The step that was last chosen.
+    pub fn choice(self) -> Option<u64> {
+        self.exporting.or(self.exported.filter(|_| !self.outgrown))
+    }
+
+    /// For a run that goes on from `step`, which was its last.
+    pub fn going_past(self, step: u64) -> Self {
+        if self.choice() == Some(step) { Self { exporting: None, outgrown: true, ..self } } else { self }
     }
 }
 
@@ -86,6 +101,10 @@ pub fn has_result(path: &Path) -> bool {
 fn checkpoint_files(path: &Path) -> Vec<PathBuf> {
     let steps = steps(path).unwrap_or_default();
     steps.into_iter().map(|step| path.join(checkpoint(step))).collect()
+}
+
+pub fn has_checkpoint(path: &Path, step: u64) -> bool {
+    path.join(checkpoint(step)).exists()
 }
 
 /// The run that the folder would resume. It takes no lock, and reads a checkpoint only if `run.json` is gone.

@@ -104,10 +104,10 @@ impl CudaLearner {
         profile: Option<&mut Profile>,
         finish: impl FnOnce(&mut Run<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let (program, gemm, tokens) = (&self.program, &mut self.gemm, &batch.tokens);
+        let (program, gemm, groupings) = (&self.program, &mut self.gemm, Default::default());
         program.plan.check(batch)?;
         let inputs = Inputs::upload(&program.inputs, &program.plan, batch)?;
-        let mut run = Run { program, gemm, profile, tokens, rows: tokens.len(), inputs, scale };
+        let mut run = Run { program, gemm, profile, batch, rows: batch.tokens.len(), inputs, groupings, scale };
         let result = steps.iter().try_for_each(|step| run.step(step)).and_then(|()| finish(&mut run));
         // cuBLASLt may report a lost context as a lack of memory, so the driver has the last word.
         program.device.synchronize().and(result)
@@ -161,6 +161,11 @@ impl Learner for CudaLearner {
 
     fn evaluate(&mut self, batch: &Batch) -> Result<f64, Error> {
         self.run(batch, &self.program.plan.clone().evaluate, 0.0, None, summed_loss)
+    }
+
+    fn row_losses(&mut self, batch: &Batch) -> Result<Vec<f32>, Error> {
+        let plan = self.program.plan.clone();
+        self.run(batch, &plan.evaluate, 0.0, None, |run| run.program.losses.read(0, run.inputs.labels.1))
     }
 
     fn logits(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>, Error> {

@@ -14,10 +14,11 @@ impl Checkpoint {
     pub fn read_unmerged(&self, folder: &Path) -> Result<(Lora, Vec<TokenId>)> {
         let mut adapted = self.clone();
         let adapter = adapted.read_adapter(folder)?;
-        let vocabulary = adapted.vocabulary_weights();
-        if !adapter.token_rows.is_empty() || adapter.factors.iter().any(|factors| vocabulary.contains(&factors.weight))
+        let stacks = adapted.graph.expert_stacks().map(|(stack, _)| stack);
+        let merged_only: Vec<_> = stacks.chain(adapted.vocabulary_weights()).collect();
+        if !adapter.token_rows.is_empty() || adapter.factors.iter().any(|factors| merged_only.contains(&factors.weight))
         {
-            let problem = "changes the embedding or the head, which only a merged adapter can";
+            let problem = "changes routed experts, the embedding or the head, which only a merged adapter can";
             return Err(Error::unsupported(folder, format!("{problem}; give it as --adapter DIR, with no name")));
         }
         adapted.add_end_tokens(&generation::end_tokens(&Settings::read_or_empty(&folder.join(GENERATION_CONFIG))?)?);
