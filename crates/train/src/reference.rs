@@ -111,11 +111,8 @@ impl Reference {
         for (step, answers) in held_out.map(|answers| (0, answers)).chain((1..=steps).map(|step| (step, of_step(step))))
         {
             let entries = reference.measure(learner, &answers?, record.shape.micro_rows, group)?;
-            if entries.is_empty() {
-                continue;
-            }
-            setup.model.weights.check_files()?;
-            if let Some(cache) = &mut cache {
+            if let Some(cache) = cache.as_mut().filter(|_| !entries.is_empty()) {
+                setup.model.weights.check_files()?;
                 cache.append(&entries)?;
                 if Instant::now() >= next_line {
                     tracing::info!("scoring the reference: {}%", 100 * step / steps);

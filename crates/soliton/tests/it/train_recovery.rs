@@ -208,6 +208,16 @@ fn ctrl_c_sigterm_and_a_hangup_save_first() {
 }
 
 #[test]
+fn a_signal_does_not_wait_for_the_reference_to_be_scored() {
+    let bench = crate::preferences::bench("llama", "cpu");
+    let mut run = Running::start(bench.process("run", "--data labelled.jsonl --steps 1000000000"));
+    assert!(run.log.any(|line| line.unwrap().starts_with("scoring the reference")));
+    run.signal("TERM");
+    assert_eq!(run.child.wait().unwrap().code(), Some(143));
+    assert!(bench.column("run", "step").is_empty() && bench.path("run/data/reference").exists());
+}
+
+#[test]
 fn under_nohup_a_run_outlives_a_hangup() {
     let bench = Bench::new("llama", "cpu", 8);
     let command = bench.process("run", "--steps 1000000 --save-every 1");
