@@ -159,7 +159,8 @@ def store_model(store: Path, name: str, **layers: bytes) -> None:
     entries = []
     for kind, data in layers.items():
         digest = hashlib.sha256(data).hexdigest()
-        (store / f"blobs/sha256-{digest}").write_bytes(data)
+        if not (blob := store / f"blobs/sha256-{digest}").exists():
+            blob.write_bytes(data)
         entries.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
     manifest = store / "manifests" / name
     manifest.parent.mkdir(parents=True, exist_ok=True)
@@ -203,7 +204,7 @@ def machine(tmp_path: Path) -> Iterator[dict[str, str]]:
         absent.mkdir(parents=True)
         for file in ["modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"]:
             (absent / file).touch()
-    store_model(store, "registry.ollama.ai/library/tiny/latest", model=gguf, system=b"Be brief.")
+    store_model(store, "registry.ollama.ai/library/tiny/latest", model=gguf)
     store_model(store, "registry.ollama.ai/someone/tuned/v1", model=gguf, adapter=b"GGUF")
     store_model(store, "hf.co/org/Tiny-GGUF/Q8_0", model=(FIXTURES / "gguf/llama-q8_0.gguf").read_bytes())
     Hub.asked = []
@@ -268,13 +269,83 @@ def test_run_takes_a_name_in_ollamas_store(machine: dict[str, str]) -> None:
     expected = run(FIXTURES / "gguf/qwen3.gguf").stdout
     for name in ["tiny", "registry.ollama.ai/library/tiny:latest"]:
         result = run(name)
-        assert (result.returncode, result.stdout) == (0, expected) and "SYSTEM" in result.stderr
+        assert (result.returncode, result.stdout) == (0, expected)
     manifest = Path(machine["OLLAMA_MODELS"]) / "manifests/registry.ollama.ai/library/tiny/latest"
     text = manifest.read_text()
     for damaged in [text[:20], text.replace("sha256:", "sha256:0"), text.replace("sha256:", "sha256:../")]:
         manifest.write_text(damaged)
         assert run("tiny").stderr.endswith("run `ollama pull tiny:latest` again\n")
     assert Hub.asked == []
+
+
+SYSTEM: Any = {"role": "system", "content": "Be brief."}
+EXAMPLE: Any = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
+HI: Any = {"role": "user", "content": "Hi"}
+SAMPLING: Any = {"temperature": 0.9, "top_k": 30, "top_p": 0.99, "min_p": 0.001, "seed": 7, "presence_penalty": 1}
+
+
+def create(machine: dict[str, str], name: str, gguf: str = "qwen3", **layers: Any) -> None:
+    """As `ollama create` does."""
+    blobs = {kind: (it if isinstance(it, str) else json.dumps(it)).encode() for kind, it in layers.items()}
+    weights = (FIXTURES / f"gguf/{gguf}.gguf").read_bytes()
+    store_model(Path(machine["OLLAMA_MODELS"]), f"registry.ollama.ai/library/{name}/latest", model=weights, **blobs)
+
+
+def test_a_modelfile_gives_the_defaults_in_run_and_in_either_kind_of_server(machine: dict[str, str]) -> None:
+    def chat(server: Server, model: str, *messages: Any, **options: Any) -> tuple[str, int, int]:
+        reply = server.call("/api/chat", {"model": model, "messages": messages, "options": options, "stream": False})
+        return reply["message"]["content"], reply["prompt_eval_count"], reply["eval_count"]
+
+    options, other = SAMPLING | {"repeat_penalty": 1.3, "num_predict": 20}, SYSTEM | {"content": "No."}
+    with serve(None, *SMALL, env=machine) as server:
+        whole = chat(server, "tiny", SYSTEM, *EXAMPLE, HI, **options)
+        stop = next(letter for letter in whole[0][2:] if letter.isascii())
+        expected = chat(server, "tiny", SYSTEM, *EXAMPLE, HI, **options, stop=[stop])
+        assert expected[2] < whole[2] == 20
+        params = options | {"stop": [stop, "<|im_start|>"], "num_ctx": 99}
+        create(machine, "mine", system=SYSTEM["content"], messages=EXAMPLE, params=params)
+        assert chat(server, "mine", HI) == expected
+        assert chat(server, "mine", HI, stop=["never"]) == whole
+        own = {"temperature": 1.5, "seed": 8, "num_predict": -1, "stop": ["never"], "logit_bias": {"256": -100}}
+        assert chat(server, "mine", other, HI, **own) == chat(server, "tiny", other, *EXAMPLE, HI, **options | own)
+        assert [chat(server, name, HI, num_predict=3, logit_bias={"256": 100})[2] for name in ["mine", "tiny"]] == [
+            1,
+            3,
+        ]
+        shown = server.call("/api/show", {"model": "", "name": "mine"})
+        assert (shown["system"], shown["messages"]) == (SYSTEM["content"], EXAMPLE)
+        assert "mine:latest: these PARAMETER lines are not applied: num_ctx 99\n" in server.log.read_text()
+    for model, flags in [("mine", []), (None, ["--model=mine", "--model=tiny"])]:
+        with serve(model, *flags, *SMALL, env=machine) as server:
+            assert chat(server, "mine", HI) == expected
+    reply = json.loads(soliton("run", "mine", "Hi", "--json", "--device", DEVICE, env=machine).stdout)
+    assert (reply["text"], len(reply["prompt_tokens"]), len(reply["tokens"])) == expected
+    create(machine, "mine", params="{")
+    assert soliton("run", "mine", "Hi", env=machine).stderr.endswith("run `ollama pull mine:latest` again\n")
+
+
+def test_a_name_that_has_changed_its_meaning_does_not_get_the_loaded_model(machine: dict[str, str]) -> None:
+    with serve(None, *SMALL, env=machine) as server:
+        old, new = answer(server, "tiny"), answer(server, "hf.co/org/Tiny-GGUF:Q8_0")
+        create(machine, "tiny", "llama-q8_0")
+        assert answer(server, "tiny") == new != old
+        create(machine, "tiny", "llama-q8_0", system="New.")
+        assert server.call("/api/show", {"model": "tiny"})["system"] == "New."
+        (Path(machine["OLLAMA_MODELS"]) / "manifests/registry.ollama.ai/library/tiny/latest").unlink()
+        assert "tiny:latest" not in listed(server, "task")
+        server.call(COMPLETIONS, question("tiny"), status=404)
+
+        old, newer, repository = (
+            answer(server, "org/chat"),
+            "d" * 40,
+            Path(machine["HF_HUB_CACHE"], "models--org--chat"),
+        )
+        shutil.copytree(MODELS / "llama", repository / "snapshots" / newer)
+        (repository / "refs/main").write_text(newer)
+        assert server.call(COMPLETIONS, question(f"org/chat@{newer}"))["system_fingerprint"] == f"org/chat@{newer}"
+        assert answer(server, f"org/chat@{COMMIT}") == old != answer(server, "org/chat")
+        shares = sum(model["size"] for model in server.call("/api/ps")["models"])
+        eventually(lambda: server.metric("memory_reserved_bytes") == shares)
 
 
 def test_ps_lists_what_is_loaded() -> None:
@@ -296,6 +367,7 @@ def test_a_command_line_that_cannot_work_says_why_in_one_line(tmp_path: Path) ->
     two = named(a=THREE["a"], b=THREE["b"])
     for flags, words in [
         ([*two, f"--model=a={THREE['c']}"], "two models are named a"),
+        ([*two, f"--model=a:latest={THREE['c']}"], "two models are named a"),
         ([*two, f"--model=c={tmp_path}/absent"], "does not exist"),
         ([*two, "--draft", THREE["a"]], "--draft is for a server of one model"),
         ([*two, "--adapter", tmp_path], "--adapter DIR is for a server of one model"),

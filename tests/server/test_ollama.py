@@ -153,7 +153,7 @@ def test_keep_alive_loads_keeps_and_unloads(client: ollama.Client) -> None:
         times = [model.expires_at for model in client.ps().models if model.model == name]
         return (times[0] - datetime.now(UTC)).total_seconds() if times else None
 
-    assert client.generate("q8", keep_alive="2h30m").done_reason == "load"
+    assert client.generate("q8", keep_alive="1.5h60m").done_reason == "load"
     assert 7200 < stay("q8") <= 9000
     client.chat("q8", keep_alive=-1)
     assert stay("q8") > 1e9

@@ -12,6 +12,7 @@ use crate::family::config::quantised_format;
 use crate::family::{self, Config};
 use crate::files::{self, CONFIG, GENERATION_CONFIG, TOKENIZER};
 use crate::layout::{self, Style};
+use crate::modelfile::Modelfile;
 use crate::mtp::{self, Mtp};
 use crate::settings::Settings;
 use crate::text::TokenizerConfig;
@@ -53,6 +54,8 @@ pub struct Checkpoint {
     pub(crate) settings: Result<Settings>,
     /// See [`Self::include_mtp`].
     pub(crate) mtp: Option<Mtp>,
+    /// See [`Self::follow`].
+    pub modelfile: Modelfile,
 }
 
 impl Checkpoint {
@@ -161,6 +164,7 @@ impl Checkpoint {
             tokenizer_config,
             settings,
             mtp: Mtp::new(&config, move |config| Ok(layout::unpacked(config, Style::Gguf, mtp.open(config)?))),
+            modelfile: Modelfile::default(),
         })
     }
 
@@ -217,6 +221,7 @@ impl Checkpoint {
             tokenizer_config,
             settings: Ok(settings),
             mtp: Mtp::new(&config, open_mtp),
+            modelfile: Modelfile::default(),
         })
     }
 
@@ -266,6 +271,7 @@ impl Checkpoint {
             mtp: Mtp::new(&config, move |config| Ok(Arc::new(random_weights(&config.graph(), format, None))))
                 .filter(|_| settings.value(mtp::LAYERS).is_some_and(|layers| layers != 0)),
             settings: Ok(settings),
+            modelfile: Modelfile::default(),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Progress, Result, files, ollama};
+use crate::{Error, Modelfile, Progress, Result, files, ollama};
 
 /// Any of these shows that `soliton train` wrote the folder.
 const SIGNS_OF_A_RUN: [&str; 3] = ["run.json", "soliton.lock", "checkpoints"];
@@ -10,6 +10,11 @@ const SIGNS_OF_A_RUN: [&str; 3] = ["run.json", "soliton.lock", "checkpoints"];
 /// The model's folder or file, after any download.
 pub fn locate(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     if model.exists() { Ok(model.into()) } else { fetch(model, progress) }
+}
+
+/// `None` unless [`locate`] finds `model` in Ollama's store.
+pub fn modelfile_of(model: &Path) -> Result<Option<Modelfile>> {
+    if files::present(model) { Ok(None) } else { in_ollama(model).map(|stored| stored.modelfile()).transpose() }
 }
 
 /// `user/name` can be an id on the hub too. What is in the hub's cache comes first.
@@ -30,7 +35,7 @@ pub fn fetch(model: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Pat
         return Err(Error::not_found(model, "is a link to something that does not exist; mend or remove the link"));
     }
     if let Some(stored) = in_ollama(model) {
-        return stored.weights().inspect(|_| stored.warn_of_modelfile());
+        return stored.weights();
     }
     let Some(folder) = model.parent().filter(|folder| folder.is_dir()) else { return from_hub(model, progress) };
     let shown = folder.display();

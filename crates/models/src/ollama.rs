@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use crate::{Error, Result, files};
+use crate::{Error, Message, Modelfile, Result, files};
 
 /// What a short name leaves out, in order.
 const DEFAULT_PREFIXES: [&str; 2] = ["registry.ollama.ai/", "library/"];
@@ -103,19 +105,37 @@ impl Stored {
         let [digest] = &self.digests("model")?[..] else {
             return Err(unsupported("is not one GGUF file in Ollama's store; give the model's id on the hub"));
         };
-        let hex = digest.strip_prefix("sha256:").filter(|hex| hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        let blob = hex.map(|hex| self.store.join("blobs").join(format!("sha256-{hex}"))).filter(|blob| blob.is_file());
-        blob.ok_or_else(|| self.damaged("lists weights that are not in the store"))
+        self.blob(digest, "weights")
     }
 
-    /// Says which parts of its Modelfile would have changed a reply.
-    pub fn warn_of_modelfile(&self) {
-        let parts = [("system", "SYSTEM"), ("messages", "MESSAGE"), ("params", "PARAMETER")];
-        let present = parts.into_iter().filter(|(kind, _)| self.digests(kind).is_ok_and(|found| !found.is_empty()));
-        let words = Vec::from_iter(present.map(|(_, word)| word)).join(", ");
-        if !words.is_empty() {
-            let name = &self.name;
-            tracing::warn!("{name}: only its GGUF file is read, and not its {words}; `ollama show {name}` has them");
-        }
+    pub fn modelfile(&self) -> Result<Modelfile> {
+        let messages = self.json::<Vec<Value>>("messages")?;
+        let wrong = |problem| self.damaged(format_args!("lists a wrong message ({problem})"));
+        Ok(Modelfile {
+            name: self.name.clone(),
+            system: self.text("system")?.filter(|text| !text.is_empty()),
+            messages: messages
+                .iter()
+                .map(|message| Message::from_json(message).map_err(wrong))
+                .collect::<Result<_>>()?,
+            parameters: self.json("params")?,
+        })
+    }
+
+    fn blob(&self, digest: &str, what: &str) -> Result<PathBuf> {
+        let hex = digest.strip_prefix("sha256:").filter(|hex| hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let blob = hex.map(|hex| self.store.join("blobs").join(format!("sha256-{hex}"))).filter(|blob| blob.is_file());
+        blob.ok_or_else(|| self.damaged(format_args!("lists a layer of {what} that is not in the store")))
+    }
+
+    /// As to Ollama, the last layer of a kind counts.
+    fn text(&self, kind: &str) -> Result<Option<String>> {
+        self.digests(kind)?.pop().map(|digest| files::read_text(&self.blob(&digest, kind)?)).transpose()
+    }
+
+    fn json<T: DeserializeOwned + Default>(&self, kind: &str) -> Result<T> {
+        let read = self.text(kind)?.map_or(Ok(None), |text| serde_json::from_str::<Option<T>>(&text));
+        let damaged = |error| self.damaged(format_args!("lists a layer of {kind} that cannot be read ({error})"));
+        read.map(Option::unwrap_or_default).map_err(damaged)
     }
 }

@@ -79,9 +79,9 @@ impl Fields {
         self.map.get(key).unwrap_or(&Value::Null)
     }
 
-    /// The model that a body names, or nothing. Ollama's older clients call it `name`.
+    /// The model that a body names, or nothing. Ollama's own client may call it `name`, and send an empty `model`.
     pub fn model(&self) -> &str {
-        self.peek("model").as_str().or(self.peek("name").as_str()).unwrap_or_default()
+        self.peek("model").as_str().filter(|name| !name.is_empty()).or(self.peek("name").as_str()).unwrap_or_default()
     }
 
     /// For a reader that hands the body on to another API's.

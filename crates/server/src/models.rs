@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use soliton_engine::Batcher;
-use soliton_models::{Checkpoint, EncoderCheckpoint, Summary};
+use soliton_models::{Checkpoint, EncoderCheckpoint, Modelfile, Summary};
 
 use crate::encoding::Encoding;
 use crate::error::{ApiError, Result};
@@ -30,6 +30,8 @@ pub struct Offer {
     pub fingerprint: String,
     pub path: PathBuf,
     pub summary: Summary,
+    /// If it is one of several, and in Ollama's store.
+    pub modelfile: Option<Modelfile>,
     /// If it is an adapter. The summary is then the base's.
     pub base: Option<Box<Offer>>,
 }
@@ -41,6 +43,9 @@ pub trait Catalog: Send + Sync + 'static {
 
     /// One of those, by any of its names. The name is a client's, so it is never a path. Nothing is downloaded.
     fn find(&self, name: &str) -> Result<Option<Offer>, String>;
+
+    /// Whether one that was found may still answer. Each request asks, so it is quick.
+    fn is_current(&self, offer: &Offer) -> bool;
 
     /// Whether [`Self::download`] may be called for a name that was not found.
     fn may_download(&self, name: &str) -> bool;
@@ -165,7 +170,7 @@ impl Models {
     }
 
     /// The model of this name, if it is open. A server's only model takes any name until it has an adapter, whose
-    /// requests must never go to the base, even once it is removed.
+    /// requests must never go to the base, even once it is removed. It blocks.
     pub fn ready(&self, name: &str) -> Option<Served> {
         let served = match &*lock(&self.adapters) {
             Some(adapters) => adapters.get(untagged(name)).cloned().map(Served::Generating),
@@ -175,7 +180,8 @@ impl Models {
     }
 
     pub async fn open(self: &Arc<Self>, name: String) -> Result<Served> {
-        if let Some(served) = self.ready(&name) {
+        let (models, asked) = (self.clone(), name.clone());
+        if let Some(served) = blocking(move || Ok(models.ready(&asked))).await? {
             return Ok(served);
         }
         let (models, asked) = (self.clone(), name.clone());
@@ -192,6 +198,8 @@ impl Models {
 
     /// Every model and adapter, with any that is open. It blocks.
     pub fn list(&self) -> Vec<(Offer, Option<Served>)> {
+        let found = Vec::from_iter(self.found().values().cloned());
+        found.iter().for_each(|entry| _ = self.keep_if_current(entry));
         let mut models = self.opened();
         let adapters = lock(&self.adapters).clone().unwrap_or_default().into_values();
         models.extend(adapters.map(|service| (service.offer.clone(), Some(Served::Generating(service)))));
@@ -235,9 +243,24 @@ impl Models {
 
     fn entry(&self, name: &str) -> Option<Arc<Entry>> {
         let given = self.given.iter().find(|entry| name.is_empty() || untagged(&entry.offer.name) == untagged(name));
-        let entry = given.cloned().or_else(|| self.found().get(name).cloned())?;
+        let found = || self.found().get(name).cloned();
+        let entry = given.cloned().or_else(|| found().filter(|entry| self.keep_if_current(entry)))?;
         *lock(&entry.asked) = Instant::now();
         Some(entry)
+    }
+
+    fn keep_if_current(&self, entry: &Arc<Entry>) -> bool {
+        let is_current = self.catalog.as_ref().is_some_and(|catalog| catalog.is_current(&entry.offer));
+        if !is_current {
+            self.forget(&mut self.found(), entry);
+        }
+        is_current
+    }
+
+    /// Its requests finish, and its adapters keep it.
+    fn forget(&self, found: &mut BTreeMap<String, Arc<Entry>>, entry: &Arc<Entry>) {
+        found.retain(|_, other| !Arc::ptr_eq(other, entry));
+        entry.served.get().inspect(|served| self.room.dismiss(served.tenant()));
     }
 
     /// `None` if it is to be downloaded. It blocks.
@@ -260,6 +283,11 @@ impl Models {
 
     fn remember(&self, name: &str, offer: Offer) -> Arc<Entry> {
         let mut found = self.found();
+        // A request for a new revision must not get the one that had the name before.
+        let is_other = |old: &&Arc<Entry>| old.offer.path != offer.path || old.offer.modelfile != offer.modelfile;
+        if let Some(old) = found.get(&offer.name).filter(is_other).cloned() {
+            self.forget(&mut found, &old);
+        }
         let entry = found.entry(offer.name.clone()).or_insert_with(|| Entry::new(offer)).clone();
         if found.len() < limits::NAMES {
             found.insert(name.into(), entry.clone());

@@ -112,7 +112,7 @@ impl Front {
         let Config { name, fingerprint, .. } = self.config.clone();
         // The model has opened, so this fails only if its files have gone since.
         let summary = Summary::read(path.as_ref()).unwrap_or_default();
-        Offer { name, fingerprint, path: path.into(), summary, base: None }
+        Offer { name, fingerprint, path: path.into(), summary, modelfile: None, base: None }
     }
 }
 

@@ -243,7 +243,8 @@ impl ModelBuilder {
 
     /// Downloads the model if it is a hub id that is not cached, and loads it. This blocks.
     pub fn load(mut self) -> Result<Model> {
-        let checkpoint = self.open_checkpoint()?;
+        let mut checkpoint = self.open_checkpoint()?;
+        checkpoint.follow(soliton_models::modelfile_of(&self.model).map_err(Error::checkpoint)?.unwrap_or_default());
         let tokenizer = checkpoint.tokenizer().map_err(Error::checkpoint)?.clone();
         let engine = self.start(self.hardware.open()?, &checkpoint, false)?;
         Ok(Model::new(engine, checkpoint, tokenizer))

@@ -101,6 +101,11 @@ pub fn request(options: &GenerateOptions, sampling: Sampling, penalties: Penalti
     options.request(sampling, penalties)
 }
 
+/// As [`request`], with all of the checkpoint's defaults.
+pub fn request_for(options: &GenerateOptions, checkpoint: &Checkpoint) -> Request {
+    options.or(&checkpoint.modelfile).request(checkpoint.sampling, checkpoint.penalties)
+}
+
 pub fn recipe(quant: Quant) -> Recipe {
     quant.recipe()
 }

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use soliton_engine::Request;
 use soliton_graph::{Penalties, Sampling};
+use soliton_models::Modelfile;
 
 /// Options for [`Sequence::generate`](crate::Sequence::generate). Sampling settings that are left out
 /// come from the checkpoint. They apply in the order penalties, temperature, top-k, top-p, min-p.
@@ -83,6 +84,12 @@ impl GenerateOptions {
     /// Goes on past the model's end tokens.
     pub fn ignore_eos(self, ignore: bool) -> Self {
         Self { ignore_eos: ignore, ..self }
+    }
+
+    /// Fills in what a Modelfile has besides the checkpoint's defaults.
+    pub(crate) fn or(&self, modelfile: &Modelfile) -> Self {
+        let (max_tokens, seed) = (self.max_tokens.or(modelfile.max_tokens()), self.seed.or(modelfile.seed()));
+        Self { max_tokens, seed, stops: modelfile.stops_or(&self.stops), ..*self }
     }
 
     /// Takes a checkpoint's defaults. The request has no end token.

@@ -61,6 +61,7 @@ impl Sequence {
                 reply["content"] = ThinkTags::answer(reply["content"].as_str().unwrap_or_default()).into();
             }
         }
+        self.model.0.checkpoint.modelfile.begin_json(&mut chat.messages);
         let text = template.render(&chat).map_err(Error::input)?;
         let tokens = self.model.0.tokenizer.encode(&text, Placement::Rendered).map_err(Error::input)?;
         self.inner.replace_from(0, &tokens).map_err(Error::engine)
@@ -84,6 +85,7 @@ impl Sequence {
             return Err(Error::input("a stop string is empty; give it some text or leave it out"));
         }
         let loaded = &self.model.0;
+        let options = options.or(&loaded.checkpoint.modelfile);
         let end_tokens = self.adapter.as_ref().map_or(&loaded.checkpoint.end_tokens, |adapter| &adapter.end_tokens);
         let stops = if options.ignore_eos { Vec::new() } else { end_tokens.clone() };
         let request = Request { stops, ..options.request(loaded.checkpoint.sampling, loaded.checkpoint.penalties) };

@@ -34,6 +34,7 @@ impl Options {
     /// What a request leaves out comes from the checkpoint.
     pub fn read(service: &Service, fields: &mut Fields, max_tokens: Option<usize>) -> Result<Self> {
         let (sampling, penalties) = (service.sampling, service.penalties);
+        let modelfile = &service.chatter().modelfile;
         let seed = match fields.peek("seed").as_u64() {
             Some(_) => fields.get("seed")?,
             None => fields.whole("seed", i64::MIN..=i64::MAX)?.map(i64::cast_unsigned),
@@ -43,7 +44,7 @@ impl Options {
             top_k: fields.whole("top_k", -1..=u32::MAX.into())?.map_or(sampling.top_k, |k| k.max(0) as u32),
             top_p: fields.number("top_p", 0.0..=1.0)?.unwrap_or(sampling.top_p),
             min_p: fields.number("min_p", 0.0..=1.0)?.unwrap_or(sampling.min_p),
-            seed: seed.unwrap_or_else(reply::random),
+            seed: seed.or(modelfile.seed()).unwrap_or_else(reply::random),
         };
         let penalties = Penalties {
             repetition: fields.number("repetition_penalty", 0.01..=100.0)?.unwrap_or(penalties.repetition),
@@ -61,7 +62,7 @@ impl Options {
             // It is met, since no end token counts.
             fields.value("min_tokens");
         }
-        let (max_tokens, bias) = (max_tokens.unwrap_or(usize::MAX), bias(service, fields)?);
+        let (max_tokens, bias) = (max_tokens.or(modelfile.max_tokens()).unwrap_or(usize::MAX), bias(service, fields)?);
         Ok(Self {
             max_tokens,
             n: 1,

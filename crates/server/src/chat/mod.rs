@@ -86,6 +86,7 @@ pub struct Refusal {
 
 /// Prepares prompts for one model. That is CPU work, in proportion to the request.
 pub struct Chatter {
+    pub modelfile: soliton_models::Modelfile,
     vocabulary: Arc<Vocabulary>,
     /// A model with no template still completes raw text.
     dialect: Result<Dialect, Refusal>,
@@ -120,7 +121,8 @@ impl Chatter {
         });
         let size = checkpoint.graph.vocab();
         let vocabulary = Vocabulary::new(tokenizer.clone(), &checkpoint.end_tokens, size, dialect.as_ref().ok());
-        Ok(Self { vocabulary: Arc::new(vocabulary), dialect, infill: Infill::new(tokenizer, size) })
+        let modelfile = checkpoint.modelfile.clone();
+        Ok(Self { modelfile, vocabulary: Arc::new(vocabulary), dialect, infill: Infill::new(tokenizer, size) })
     }
 
     /// Why no conversation can be rendered, if none can.
@@ -157,8 +159,14 @@ impl Chatter {
         }
     }
 
+    /// A Modelfile's would cut a constrained answer short.
+    fn stops(&self, given: &[String], format: &Format) -> Vec<String> {
+        if *format == Format::Text { self.modelfile.stops_or(given) } else { given.into() }
+    }
+
     /// A prompt whose reply is all text.
     pub fn raw(&self, tokens: Vec<TokenId>, stop: &[String], format: &Format) -> Result<Prompt, Refusal> {
+        let stop = self.stops(stop, format);
         let (start, think) = (Start::Answer, ThinkStyle::THINK);
         let grammars = grammar::for_format(&self.vocabulary, format, Reasoning { start, think, harmony: false })?;
         let (vocabulary, stop) = (self.vocabulary.clone(), StopFilter::new(stop));
@@ -177,6 +185,8 @@ impl Chatter {
         mut request: Request,
         check: impl FnOnce(&str) -> Result<(), E>,
     ) -> Result<Result<Prompt, E>, Refusal> {
+        self.modelfile.begin(&mut request.conversation.messages);
+        request.stop = self.stops(&request.stop, &request.format);
         let vocabulary = self.vocabulary.clone();
         let dialect = self.dialect.as_ref().map_err(Refusal::clone)?;
         let mut tools = Tools::new(&request, dialect.style())?;

@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Value, json};
 use soliton_graph::Sampling;
-use soliton_models::{Summary, Task};
+use soliton_models::{Summary, Task, message};
 
 use crate::api::merged;
 use crate::body::prepare;
@@ -100,19 +100,22 @@ fn facts(front: &Front, served: &Served) -> Value {
             let Sampling { temperature, top_k, top_p, min_p, .. } = service.sampling;
             let repeat = service.penalties.repetition;
             let sampling = format!("temperature {temperature}\ntop_k {top_k}\ntop_p {top_p}\nmin_p {min_p}");
-            (abilities, format!("{sampling}\nrepeat_penalty {repeat}"))
+            let modelfile = &chatter.modelfile;
+            let stops = String::from_iter(modelfile.stops_or(&[]).iter().map(|stop| format!("\nstop {stop:?}")));
+            let messages =
+                Value::from_iter(modelfile.messages.iter().map(|said| message(said.role.name(), &said.text)));
+            let parameters = format!("{sampling}\nrepeat_penalty {repeat}{stops}");
+            (abilities, json!({ "parameters": parameters, "system": modelfile.system, "messages": messages }))
         }
         Served::Encoding(encoding) => {
             let embeds = matches!(encoding.checkpoint.task, Task::Embed { .. });
             if embeds {
                 info[format!("{family}.embedding_length")] = encoding.checkpoint.dimensions().into();
             }
-            (vec![("embedding", embeds), ("reranking", !embeds)], String::new())
+            (vec![("embedding", embeds), ("reranking", !embeds)], json!({ "parameters": "" }))
         }
     };
     let capabilities = Vec::from_iter(abilities.into_iter().filter_map(|(name, has)| has.then_some(name)));
-    let facts = json!({
-        "modelfile": "", "template": "", "parameters": defaults, "model_info": info, "capabilities": capabilities,
-    });
-    merged(describe(front, served.offer()), facts)
+    let facts = json!({ "modelfile": "", "template": "", "model_info": info, "capabilities": capabilities });
+    merged(describe(front, served.offer()), merged(facts, defaults))
 }

@@ -1,5 +1,7 @@
 //! `POST /api/chat` and `/api/generate`. A conversation is put into Chat Completions' fields, and read from there.
 
+use std::collections::{HashMap, VecDeque};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use soliton_engine::MAX_TOP_LOGPROBS;
@@ -11,6 +13,7 @@ use crate::api::{Call, Purpose, chat_completions, constraint, infill, refuse_hug
 use crate::chat::{Prompt, Refusal};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::reply;
 use crate::service::Service;
 
 pub type Asked = Call<Ollama>;
@@ -67,11 +70,12 @@ impl Endpoint {
 fn options(service: &Service, fields: &mut Fields) -> Result<Options> {
     let mut given = fields.object("options")?;
     // Below 1 there is no limit, and a seed of -1 is a fresh one.
-    let limit = given.whole("num_predict", -2..=i64::MAX)?.filter(|&limit| limit > 0);
+    let limit = given.whole("num_predict", -2..=i64::MAX)?;
+    let limit = limit.map(|limit| if limit > 0 { limit as usize } else { usize::MAX });
     if *given.peek("seed") == -1 {
-        given.value("seed");
+        given.set("seed", reply::random());
     }
-    let mut options = Options::read(service, &mut given, limit.map(|limit| limit as usize))?;
+    let mut options = Options::read(service, &mut given, limit)?;
     if let Some(penalty) = given.number("repeat_penalty", 0.01..=100.0)? {
         options.penalties.repetition = penalty;
     }
@@ -81,7 +85,8 @@ fn options(service: &Service, fields: &mut Fields) -> Result<Options> {
 }
 
 fn chat(service: &Service, fields: &mut Fields) -> Result<Prompt> {
-    let messages = fields.list("messages")?.into_iter().map(message).collect::<Result<Vec<_>>>()?;
+    let mut messages = fields.list("messages")?.into_iter().map(message).collect::<Result<Vec<_>>>()?;
+    link_results(&mut messages);
     fields.set("messages", messages);
     // As in Ollama, a last message of the assistant is continued.
     fields.set("continue_final_message", true);
@@ -91,10 +96,33 @@ fn chat(service: &Service, fields: &mut Fields) -> Result<Prompt> {
 fn message(mut message: Fields) -> Result<Value> {
     let (role, text) = (message.need::<String>("role")?.to_lowercase(), message.value("content"));
     let mut written = Value::from_iter([("role", role.into()), ("content", content(&mut message, text)?)]);
-    for key in ["thinking", "tool_calls", "tool_call_id"] {
+    for key in ["thinking", "tool_calls", "tool_call_id", "tool_name"] {
         written[key] = message.value(key).into();
     }
     Ok(written)
+}
+
+/// Most clients send no ids. A result then answers the next call of its `tool_name`, or the call in its place.
+fn link_results(messages: &mut [Value]) {
+    let (mut ids, mut by_name) = (VecDeque::new(), HashMap::<String, VecDeque<Value>>::new());
+    for (index, message) in messages.iter_mut().enumerate() {
+        if message["role"] == "tool" {
+            let named = message["tool_name"].as_str().and_then(|name| by_name.get_mut(name)?.pop_front());
+            if let Some(id) = named.or(ids.pop_front()).filter(|_| is_blank(&message["tool_call_id"])) {
+                message["tool_call_id"] = id;
+            }
+            continue;
+        }
+        (ids, by_name) = Default::default();
+        for call in message["tool_calls"].as_array_mut().into_iter().flatten().filter(|call| call.is_object()) {
+            if is_blank(&call["id"]) {
+                call["id"] = format!("call_{index}_{}", ids.len()).into();
+            }
+            let name = call["function"]["name"].as_str().unwrap_or_default();
+            by_name.entry(name.into()).or_default().push_back(call["id"].clone());
+            ids.push_back(call["id"].clone());
+        }
+    }
 }
 
 /// The `images` of `holder` as parts, and then the text.
@@ -163,6 +191,18 @@ fn generate(service: &Service, fields: &mut Fields, options: &mut Options) -> Re
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_result_with_no_id_answers_the_call_of_its_name_or_its_place() {
+        let calls = ["a", "b", "a"].map(|name| json!({ "function": { "name": name } }));
+        for (names, answered) in [([Some("b"), Some("a"), Some("a")], [1, 0, 2]), ([None; 3], [0, 1, 2])] {
+            let mut messages = vec![json!({ "role": "assistant", "tool_calls": calls })];
+            messages.extend(names.map(|name| json!({ "role": "tool", "tool_name": name })));
+            link_results(&mut messages);
+            let place = |id: &Value| (0..3).find(|&call| messages[0]["tool_calls"][call]["id"] == *id);
+            assert_eq!([1, 2, 3].map(|result| place(&messages[result]["tool_call_id"])), answered.map(Some));
+        }
+    }
 
     #[test]
     fn images_become_data_urls_before_the_text() {

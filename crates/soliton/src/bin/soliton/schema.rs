@@ -57,7 +57,7 @@ pub fn reply(
     let (checkpoint, engine) = (internal::checkpoint(model), internal::engine(model));
     let chatter = Chatter::new(checkpoint)?;
     let prompt = prompt(model, &chatter, question, format)?;
-    let request = internal::request(options, checkpoint.sampling, checkpoint.penalties);
+    let request = internal::request_for(options, checkpoint);
     let request = Request { stops: chatter.end_tokens().into(), guide: prompt.guide(), ..request };
 
     let (mut text, mut reasoning) = (String::new(), String::new());

@@ -17,7 +17,7 @@ use soliton::internal;
 use soliton::sharing::Memory;
 use soliton_engine::Engine;
 use soliton_models::{AdapterSummary, EncoderCheckpoint};
-use soliton_server::{AdapterSource, Config, Ending, Loader, Offer, Server};
+use soliton_server::{AdapterSource, Config, Ending, Loader, Offer, Server, untagged};
 
 use self::adapters::Adapters;
 use self::loader::Flags;
@@ -113,7 +113,7 @@ impl Args {
     fn given(&self) -> Result<Vec<Named>> {
         let first = self.model.clone().map(|path| Named { name: self.name.clone(), path });
         let (given, mut names) = (Vec::from_iter(first.into_iter().chain(self.models.clone())), HashSet::new());
-        match given.iter().map(Named::name).find(|name| !names.insert(name.clone())) {
+        match given.iter().map(Named::name).find(|name| !names.insert(untagged(name).to_owned())) {
             Some(name) => bail!("two models are named {name}; give each its own name, as --model NAME=MODEL"),
             None => Ok(given),
         }
@@ -212,7 +212,8 @@ fn load_one(args: &Args, model: &Named, mut config: Config) -> Result<Ready> {
     if swapped.is_none() && EncoderCheckpoint::is_one(&path, &mut |_| ())? {
         return load_encoder(args, loader.builder(&path), config);
     }
-    let checkpoint = loader.open_latest(&path, swapped.as_deref()).map_err(anyhow::Error::msg)?;
+    let mut checkpoint = loader.open_latest(&path, swapped.as_deref()).map_err(anyhow::Error::msg)?;
+    checkpoint.follow(soliton_models::modelfile_of(&model.path)?.unwrap_or_default());
     checkpoint.tokenizer()?;
     let engine = loader.start(&checkpoint).map_err(anyhow::Error::msg)?;
     let (context, traced) = (Some(engine.fit().context), args.load.trace.is_some().then(|| engine.clone()));

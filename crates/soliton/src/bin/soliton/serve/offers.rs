@@ -45,7 +45,8 @@ impl Named {
     pub fn offer(&self, was_swapped: bool) -> Result<Offer> {
         let path = self.locate(was_swapped)?;
         let (fingerprint, summary) = (fingerprint(&self.path, &path), Summary::read(&path).unwrap_or_default());
-        Ok(Offer { name: self.name(), fingerprint, path, summary, base: None })
+        let modelfile = soliton_models::modelfile_of(&self.path)?;
+        Ok(Offer { name: self.name(), fingerprint, path, summary, modelfile, base: None })
     }
 }
 
@@ -67,6 +68,12 @@ pub fn fingerprint(asked: &Path, path: &Path) -> String {
     }
 }
 
+/// False once `ollama create`, `pull` or `rm` has changed what the name means.
+pub fn is_current(Offer { name, path, modelfile, .. }: &Offer) -> bool {
+    let is_same = |now: ollama::Stored| now.weights().is_ok_and(|it| it == *path) && now.modelfile().ok() == *modelfile;
+    modelfile.is_none() || ollama::find(name).is_some_and(is_same)
+}
+
 /// The models on this machine. Its caches are read again for each question, so a `pull` needs no restart.
 #[derive(Default)]
 pub struct Local {
@@ -80,13 +87,18 @@ impl Local {
         let known = summaries().get(&path).cloned();
         let summary = known.map_or_else(|| Summary::read(&path), Ok)?;
         summaries().insert(path.clone(), summary.clone());
-        Ok(Offer { name: name.into(), fingerprint: fingerprint(name.as_ref(), &path), path, summary, base: None })
+        let fingerprint = fingerprint(name.as_ref(), &path);
+        Ok(Offer { name: name.into(), fingerprint, path, summary, modelfile: None, base: None })
+    }
+
+    fn stored(&self, model: ollama::Stored) -> soliton_models::Result<Offer> {
+        Ok(Offer { modelfile: Some(model.modelfile()?), ..self.offer(&model.name, model.weights()?)? })
     }
 
     /// Leaves out what Soliton cannot run, since other programs share these caches.
     pub fn list(&self) -> Vec<Offer> {
-        let stored = ollama::list().into_iter().filter_map(|model| Some((model.name.clone(), model.weights().ok()?)));
-        cached().into_iter().chain(stored).filter_map(|(name, path)| self.offer(&name, path).ok()).collect()
+        let stored = ollama::list().into_iter().map(|model| self.stored(model));
+        cached().into_iter().map(|(name, path)| self.offer(&name, path)).chain(stored).flatten().collect()
     }
 
     pub fn find(&self, name: &str) -> soliton_models::Result<Option<Offer>> {
@@ -95,8 +107,7 @@ impl Local {
             let listed = cached().into_iter().find(|(_, other)| *other == path).map(|(id, _)| id);
             return self.offer(listed.as_deref().unwrap_or(untagged(name)), path).map(Some);
         }
-        let stored = ollama::find(name).inspect(ollama::Stored::warn_of_modelfile);
-        stored.map(|model| self.offer(&model.name, model.weights()?)).transpose()
+        ollama::find(name).map(|model| self.stored(model)).transpose()
     }
 
     pub fn download(&self, id: &str) -> Result<Offer> {

@@ -42,10 +42,11 @@ impl Several {
     }
 
     /// One that does not fit with its cache gets all the memory, and loads as it would in a server of its own.
-    fn language_model(&self, Offer { name, path, .. }: &Offer, swapped: Option<&Path>) -> Result<Opened> {
+    fn language_model(&self, Offer { name, path, modelfile, .. }: &Offer, swapped: Option<&Path>) -> Result<Opened> {
         let mut loader = Flags::new(self.flags.clone(), None, self.max_batch);
         loader.adapter_memory = self.adapters.memory(name);
-        let checkpoint = loader.open_latest(path, swapped).map_err(anyhow::Error::msg)?;
+        let mut checkpoint = loader.open_latest(path, swapped).map_err(anyhow::Error::msg)?;
+        checkpoint.follow(modelfile.clone().unwrap_or_default());
         let positions = self.flags.context.unwrap_or(POSITIONS);
         let context = positions.min(checkpoint.max_context);
         loader.flags.context = self.flags.context.map(|_| context);
@@ -68,6 +69,10 @@ impl Catalog for Several {
 
     fn find(&self, name: &str) -> Result<Option<Offer>, String> {
         self.local.as_ref().map_or(Ok(None), |local| local.find(name).map_err(|error| error.to_string()))
+    }
+
+    fn is_current(&self, offer: &Offer) -> bool {
+        offers::is_current(offer)
     }
 
     fn may_download(&self, name: &str) -> bool {
