@@ -52,8 +52,6 @@ BALANCED = {"qwen3_moe-unnormalised": 2.0, "gpt_oss-bf16": 0.9}
 BF16_EPS = 1e-3
 # These random models magnify rounding too. PyTorch's own products in bf16 move their gradient norms by 6% and 13%.
 NEED_F32 = ["gemma4", "gpt_oss"]
-# With LoRA this one is followed in bf16, but in full tuning the GPU emulator is 2.03% off.
-NEED_F32_IN_FULL = ["gpt_oss-bf16"]
 
 Json = dict[str, Any]
 
@@ -206,7 +204,7 @@ def record_cases(path: Path, runs: list[Run]) -> None:
                 config.get("text_config", config).update(edits)
                 (model / "config.json").write_text(json.dumps(config))
                 taken, record = train_with_pytorch(replace(run, model=model))
-            needs_f32 = name in NEED_F32 or (name in NEED_F32_IN_FULL and not run.lora) or (recurrent and not eps)
+            needs_f32 = name in NEED_F32 or (recurrent and not eps)
             case = {"model": name, "config": edits, "needs_f32": needs_f32, "flags": taken.flags()}
             cases.append(json.dumps(case | record))
     path.write_text("[\n" + ",\n".join(cases) + "\n]\n")

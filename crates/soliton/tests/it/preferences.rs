@@ -28,11 +28,9 @@ fn ten_steps_of_dpo_and_kto_follow_trl(device: &str) {
         let (out, flags) = (&index.to_string(), case["flags"].as_str().unwrap());
         let report = bench.train(out, &format!("{flags} --chat-template template.jinja --no-save"));
         println!("{flags}");
-        assert_near(&bench.column(out, "loss"), &numbers(&case["loss"]), tolerance);
-        // One step's norm there is so sensitive to bf16 that PyTorch's own is over 1% from its f32 one.
-        let is_sensitive = device != "cpu" && flags.contains("labelled") && flags.contains("--lora 0");
-        let limit = if is_sensitive { 2.0 * tolerance } else { tolerance };
-        assert_near(&bench.column(out, "grad_norm"), &numbers(&case["grad_norm"]), limit);
+        for key in ["loss", "grad_norm"] {
+            assert_near(&bench.column(out, key), &numbers(&case[key]), tolerance);
+        }
         assert_within(&bench.column(out, "reward_margin"), &numbers(&case["reward_margin"]), 5.0 * tolerance);
         // The first step's rewards are zero, so there TRL's accuracy is that of its rounding.
         if case["reward_accuracy"].is_array() && device == "cpu" {
