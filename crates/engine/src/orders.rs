@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 
 use soliton_plan::{Builder, Built, Error, Target};
 
-/// The share of an engine's life that may go to spare programs, if their builds slow its runs.
+/// What may go to spare programs, if their builds slow the runs: a share of the engine's life, and a few steps. Those
+/// steps buy them all at once for any model but a toy, and so in time for a reply that copies its prompt.
 const SPARE_SHARE: f64 = 0.01;
+const SPARE_STEPS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Urgency {
@@ -43,7 +45,7 @@ pub(crate) struct Orders<P> {
     lanes: usize,
     began: Instant,
     spares: u32,
-    /// The nanoseconds that the latest build took, or 0. It and `closed` guard no other data, so their ordering is relaxed.
+    /// The nanoseconds that the latest decode program took, or 0. It and `closed` guard no other data, so their ordering is relaxed.
     latest: Arc<AtomicU64>,
     closed: Arc<AtomicBool>,
 }
@@ -66,9 +68,9 @@ impl<P: Send + 'static> Orders<P> {
     }
 
     /// Whether one more spare build would keep them all within their share.
-    pub fn affords_spare(&self) -> bool {
+    pub fn affords_spare(&self, step: Duration) -> bool {
         let each = Duration::from_nanos(self.latest.load(Ordering::Relaxed));
-        !each.is_zero() && each * (self.spares + 1) <= self.began.elapsed().mul_f64(SPARE_SHARE)
+        !each.is_zero() && each * (self.spares + 1) <= self.began.elapsed().mul_f64(SPARE_SHARE) + step * SPARE_STEPS
     }
 
     pub fn under_way(&self) -> Vec<Ended> {
@@ -119,7 +121,9 @@ impl<P: Send + 'static> Orders<P> {
 fn timed<P>(builder: &Builder<P>, target: Target, nanoseconds: &AtomicU64) -> Outcome<P> {
     let start = Instant::now();
     let outcome = builder(target);
-    nanoseconds.store(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+    if target.decode {
+        nanoseconds.store(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+    }
     outcome
 }
 

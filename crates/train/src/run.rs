@@ -17,6 +17,7 @@ use crate::metrics::Log;
 use crate::ranks::Order;
 use crate::reference::Reference;
 use crate::sample::Sampler;
+use crate::settings::Record;
 use crate::setup::Parts;
 use crate::step::{Scorer, Work};
 use crate::{
@@ -40,7 +41,11 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
     // A run that has left neither a checkpoint nor a result binds nobody.
     let has_result = folder::has_result(&request.out);
     let manifest = Manifest::read(&request.out).filter(|_| has_result);
-    let stored = saved.as_ref().map(|saved| &saved.state.run).or(manifest.as_ref().map(|manifest| &manifest.run));
+    // A run that was made longer may have only a checkpoint from before, which must not make it shorter again.
+    let is_current =
+        |run: &&Record| manifest.as_ref().is_none_or(|kept| kept.exports.exported <= Some(run.settings.steps));
+    let of_checkpoint = saved.as_ref().map(|saved| &saved.state.run).filter(is_current);
+    let stored = of_checkpoint.or(manifest.as_ref().map(|manifest| &manifest.run));
     let refuse = |problem| Err(Error::Refused(format!("{}: {problem}; give another --out", request.out.display())));
     if stored.is_none() && has_result {
         return refuse("holds a model or an adapter, and no record of the run that made it");
@@ -59,7 +64,9 @@ pub fn train(request: &Request, model: Checkpoint, trainer: Box<dyn Trainer>, ho
     let exports = manifest.map(|manifest| manifest.exports).unwrap_or_default();
     if has_result && let Some(last) = last_state(&setup, &folder, &state)? {
         let export = Export::new(&setup, &folder, &last, exports, request.export_best);
-        if export.is_done() {
+        // A result from before the run was made longer does not show that its last step was saved.
+        let is_older = state.run.settings.extended_from.last().is_some_and(|&from| export.step <= from);
+        if export.is_done() && !(is_older && saved.is_some() && state.step < last.step) {
             host.started(&setup, last.step);
             host.ended();
             let report = Report { exported: Some(export.step), ..idle_report(&setup, &last) };

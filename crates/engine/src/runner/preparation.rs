@@ -49,8 +49,10 @@ impl<B: Backend> Runner<B> {
     fn order_for_speculation(&mut self, sequences: usize, adapted: bool) -> Result<(), Error> {
         let mut targets = draft_targets(&self.backend, &self.graph, sequences);
         targets.extend(self.speculative_classes().map(|mode| self.likely_target(mode, adapted)));
+        let plain = self.backend.target(&self.graph, Mode::Decode { rows: sequences });
+        let step = self.step_times.get(&plain).copied().unwrap_or_default();
         for target in targets {
-            if B::RUNS_ON_HOST && !self.orders.affords_spare() {
+            if B::RUNS_ON_HOST && !self.orders.affords_spare(step) {
                 break;
             }
             self.order_target(target, Urgency::Spare)?;

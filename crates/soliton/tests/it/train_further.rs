@@ -110,3 +110,28 @@ fn a_longer_run_follows_the_longer_cosine_through_any_failure() {
     bench.train("run", &flags(4));
     bench.assert_same_run("calm", "run");
 }
+
+#[test]
+fn a_longer_run_that_lost_its_last_checkpoint_neither_shrinks_nor_stays_without_it() {
+    let bench = Bench::new("llama", "cpu", 4);
+    fs::write(bench.path("other.txt"), "XYZ#QJ%KVW&").unwrap();
+    let flags = |steps: u32| format!("--lr 3e-2 --eval-data other.txt --steps {steps}");
+    let lose_last = || {
+        let all = fs::read_dir(bench.path("run/checkpoints")).unwrap().map(|entry| entry.unwrap().path());
+        let last = all.max().unwrap();
+        fs::remove_dir_all(&last).unwrap();
+        last
+    };
+    bench.train("run", &flags(2));
+    bench.train("run", &flags(4));
+    assert_eq!(bench.train("run", &format!("{} --export best", flags(4)))["exported"], 2);
+    let last = lose_last();
+    bench.train("run", &flags(4));
+    assert!(last.is_dir());
+
+    bench.train("run", &format!("{} --export last", flags(4)));
+    let result = bench.files("run/model");
+    lose_last();
+    assert_has(&bench.failure("run", &flags(2)), "it has --steps 4");
+    assert!(bench.files("run/model") == result);
+}

@@ -115,7 +115,11 @@ fn exchange(fields: &mut Fields) -> Result<Example, String> {
         prompt => turns.say(Speaker::User, question(prompt, fields)?),
     }
     match fields.take(Role::Completion) {
-        Some(completion) if completion.value.is_array() => turns.read(completion, true)?,
+        Some(completion) if completion.value.is_array() => {
+            let asked = turns.messages.len();
+            turns.read(completion, true)?;
+            turns.drop_repeat(asked);
+        }
         completion => turns.say(Speaker::Assistant, text(completion)?),
     }
     turns.finish(fields)
@@ -140,6 +144,17 @@ impl Turns {
             self.messages.push(message);
         }
         Ok(())
+    }
+
+    /// A completion may be the whole conversation, and so say the first `asked` messages again.
+    fn drop_repeat(&mut self, asked: usize) {
+        let (prompt, rest) = self.messages.split_at(asked);
+        let is_same = |(a, b): (&Message, &Message)| a.role == b.role && a.text.trim() == b.text.trim();
+        if rest.len() > asked && prompt.iter().zip(rest).all(is_same) {
+            self.messages.drain(asked..2 * asked);
+            self.context.retain(|index| !(asked..2 * asked).contains(index));
+            self.context.iter_mut().filter(|index| **index >= asked).for_each(|index| *index -= asked);
+        }
     }
 
     fn say(&mut self, speaker: Speaker, text: impl Into<String>) {

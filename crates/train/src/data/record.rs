@@ -44,11 +44,19 @@ impl Reader<'_> {
         let shape = self.shape(&fields);
         let Ok(shape) = shape.map_err(|omission| findings.omitted.push(omission)) else { return Ok(None) };
         let is_labelled = shape != Shape::Text && fields.has(Role::Label);
+        let may_be_a_class =
+            fields.get(Role::Label).filter(|label| self.may_be_a_class(label)).map(|label| excerpt(&label.name));
         let worse = is_labelled && !says_yes(shape, &mut fields, &[Role::Label])?;
         let wanted = says_yes(shape, &mut fields, &FLAGS)?;
         let wanted = match self.objective {
             Objective::Kto if wanted && !is_labelled => return Err(preference::UNLABELLED.into()),
             Objective::Sft if wanted && worse && !self.is_settled => {
+                if let Some(name) = may_be_a_class {
+                    return Err(format!(
+                        "\"{name}\" is 0, which may be a class or mark a bad answer; to learn every answer give --columns \
+                         ignore={name}, to learn only those with 1 give keep={name}, or for KTO give label={name}"
+                    ));
+                }
                 findings.objective = Some(Objective::Kto);
                 return Err("has an undesirable answer".into());
             }
@@ -60,6 +68,13 @@ impl Reader<'_> {
             return Ok(None);
         }
         Ok(self.example(shape, fields, findings)?.map(|example| (shape, vec![(example, worse)])))
+    }
+
+    /// Data for classification has numbers under this name too.
+    fn may_be_a_class(self, label: &Field) -> bool {
+        let is_number =
+            label.value.is_number() || label.value.as_str().is_some_and(|text| text.trim().parse::<f64>().is_ok());
+        is_number && key(&label.name) == "label" && !self.schema.0.iter().any(|column| column.role == Role::Label)
     }
 
     fn pair(mut self, mut fields: Fields, findings: &mut Findings) -> Result<Option<Lesson>, String> {

@@ -99,7 +99,7 @@ fn a_pair_that_says_nothing_is_dropped_whole_and_counted() {
 fn a_label_of_false_makes_the_data_ktos_unless_it_is_only_a_filter() {
     let labelled = |answer: &str, label: Value| json!({"prompt": "Q", "completion": answer, "label": label});
     let (bench, good) = (Bench::terse(), labelled("A", json!(true)));
-    for no in [json!(false), json!("FALSE"), json!(0)] {
+    for no in [json!(false), json!("FALSE")] {
         let dataset = bench.records(&[good.clone(), labelled("B", no)]);
         let signs: Vec<_> = epoch(&dataset, IN_ORDER).into_iter().flat_map(|record| record.weights).collect();
         assert_eq!((dataset.objective(), signs), (Objective::Kto, vec![1.0, -1.0]));
@@ -110,6 +110,21 @@ fn a_label_of_false_makes_the_data_ktos_unless_it_is_only_a_filter() {
     assert_ne!(bench.records(&records).fingerprint(), bench.records(&swapped).fingerprint());
     let filtered = Bench::terse().columns("keep=label").records(&records);
     assert_eq!((marked(&filtered), filtered.objective()), (vec![taught("Q", "A")], Objective::Sft));
+}
+
+#[test]
+fn a_label_of_0_may_be_a_class_so_the_user_must_say_what_it_is() {
+    let table = "prompt,completion,label\nQ,positive,1\nR,negative,0\n";
+    assert_refused(Bench::terse().open("a.csv", table), &["may be a class", "ignore=label"]);
+    let read = |columns| Bench::terse().columns(columns).open("a.csv", table).unwrap();
+    assert_eq!(marked(&read("ignore=label")), [taught("Q", "positive"), taught("R", "negative")]);
+    assert_eq!(read("label=label").objective(), Objective::Kto);
+}
+
+#[test]
+fn a_chosen_conversation_that_repeats_its_prompt_is_learnt_with_it_once() {
+    let record = json!({"prompt": "Q", "chosen": chat(&["Q", "A"]), "rejected": chat(&["Q", "B"])});
+    assert_eq!(Bench::terse().columns("completion=chosen").marked(record), [taught("Q", "A")]);
 }
 
 #[test]
