@@ -119,7 +119,7 @@ fn a_longer_run_that_lost_its_last_checkpoint_neither_shrinks_nor_stays_without_
     let lose_last = || {
         let all = fs::read_dir(bench.path("run/checkpoints")).unwrap().map(|entry| entry.unwrap().path());
         let last = all.max().unwrap();
-        fs::remove_dir_all(&last).unwrap();
+        fs::remove_file(&last).unwrap();
         last
     };
     bench.train("run", &flags(2));
@@ -127,7 +127,7 @@ fn a_longer_run_that_lost_its_last_checkpoint_neither_shrinks_nor_stays_without_
     assert_eq!(bench.train("run", &format!("{} --export best", flags(4)))["exported"], 2);
     let last = lose_last();
     bench.train("run", &flags(4));
-    assert!(last.is_dir());
+    assert!(last.is_file());
 
     bench.train("run", &format!("{} --export last", flags(4)));
     let result = bench.files("run/model");

@@ -159,7 +159,7 @@ pub fn too_long(name: &str) -> String {
     format!("\"{}\" has a number with too many digits to be learnt as it is written; put it in quotes", excerpt(name))
 }
 
-fn is_boolean(value: &Value) -> bool {
+pub fn is_boolean(value: &Value) -> bool {
     value.is_boolean() || value.as_str().is_some_and(|text| text.trim().to_lowercase().parse::<bool>().is_ok())
 }
 

@@ -5,7 +5,9 @@ use soliton_models::{Conversation, Message, Role as Speaker};
 
 use super::error::excerpt;
 use super::example::{self, Example, Shape};
-use super::fields::{Field, Fields, Findings, Omission, flag, has_lost_digits, is_blank, too_long, unquote};
+use super::fields::{
+    Field, Fields, Findings, Omission, flag, has_lost_digits, is_blank, is_boolean, too_long, unquote,
+};
 use super::preference::{self, Pair};
 use super::roles::{Role, Schema, key};
 use super::{Objective, tidy};
@@ -53,8 +55,8 @@ impl Reader<'_> {
             Objective::Sft if wanted && worse && !self.is_settled => {
                 if let Some(name) = may_be_a_class {
                     return Err(format!(
-                        "\"{name}\" is 0, which may be a class or mark a bad answer; to learn every answer give --columns \
-                         ignore={name}, to learn only those with 1 give keep={name}, or for KTO give label={name}"
+                        "\"{name}\" may be a class, or mark this answer as bad; to learn every answer give --columns \
+                         ignore={name}, to learn only the good ones give keep={name}, or for KTO give label={name}"
                     ));
                 }
                 findings.objective = Some(Objective::Kto);
@@ -70,11 +72,10 @@ impl Reader<'_> {
         Ok(self.example(shape, fields, findings)?.map(|example| (shape, vec![(example, worse)])))
     }
 
-    /// Data for classification has numbers under this name too.
+    /// Data for classification has this name too, for 1 and 0 or for yes and no.
     fn may_be_a_class(self, label: &Field) -> bool {
-        let is_number =
-            label.value.is_number() || label.value.as_str().is_some_and(|text| text.trim().parse::<f64>().is_ok());
-        is_number && key(&label.name) == "label" && !self.schema.0.iter().any(|column| column.role == Role::Label)
+        let is_named = self.schema.0.iter().any(|column| column.role == Role::Label);
+        key(&label.name) == "label" && !is_boolean(&label.value) && !is_named
     }
 
     fn pair(mut self, mut fields: Fields, findings: &mut Findings) -> Result<Option<Lesson>, String> {

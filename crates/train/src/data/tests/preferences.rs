@@ -116,6 +116,9 @@ fn a_label_of_false_makes_the_data_ktos_unless_it_is_only_a_filter() {
 fn a_label_of_0_may_be_a_class_so_the_user_must_say_what_it_is() {
     let table = "prompt,completion,label\nQ,positive,1\nR,negative,0\n";
     assert_refused(Bench::terse().open("a.csv", table), &["may be a class", "ignore=label"]);
+    let tokenised = [json!({"input_ids": [1, 2], "label": 0})];
+    assert_refused(Bench::terse().open("a.jsonl", lines(&tokenised)), &["may be a class"]);
+    assert_refused(Bench::terse().open("a.csv", "question,answer,label\nQ,A,no\n"), &["may be a class"]);
     let read = |columns| Bench::terse().columns(columns).open("a.csv", table).unwrap();
     assert_eq!(marked(&read("ignore=label")), [taught("Q", "positive"), taught("R", "negative")]);
     assert_eq!(read("label=label").objective(), Objective::Kto);
